@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ferry/copy.hpp>
+#include <ferry/detail/config.hpp>
+#include <ferry/detail/operand.hpp>
+#include <ferry/stream.hpp>
+#include <ferry/transfer.hpp>
+
+#include <cstddef>
+#include <memory>
+
+namespace ferry {
+
+class batch;
+
+namespace detail {
+class copy_list;
+FERRY_API transfer copy(const batch& pieces, cudaStream_t stream, completion until);
+}  // namespace detail
+
+/// Many copies to run as one, in no order among themselves. It holds addresses, not data, so it
+/// can be run again, and destroyed as soon as the call that runs it returns.
+class FERRY_API batch {
+ public:
+  batch() noexcept;
+  batch(batch&& other) noexcept;
+  batch& operator=(batch&& other) noexcept;
+  ~batch();
+
+  /// Adds any pair that `copy` takes, except a CUDA array.
+  ///
+  /// @throws invalid_argument as `copy` does; the batch is then unchanged.
+  template <class Src, class Dst>
+    requires detail::writable_from<Dst, const Src>
+  void add(const Src& src, Dst&& dst) {
+    add_operands(detail::holder_for<const Src>(src).get(), detail::holder_for<Dst>(dst).get());
+  }
+
+  void add_bytes(const void* src, void* dst, std::size_t bytes);
+
+ private:
+  friend transfer detail::copy(const batch&, cudaStream_t, detail::completion);
+
+  void add_operands(const detail::operand& src, const detail::operand& dst);
+  detail::copy_list& list();
+
+  std::unique_ptr<detail::copy_list> list_;
+};
+
+/// Runs a batch, under the rules of the `copy` of two arrays.
+///
+/// @throws invalid_argument if a destination overlaps another piece; nothing is written.
+template <bool PerThread = detail::per_thread_default>
+void copy(const batch& pieces) {
+  detail::copy(pieces, stream_ref(nullptr, PerThread).get(), detail::completion::everything);
+}
+
+inline void copy(const batch& pieces, stream_ref stream) {
+  detail::copy(pieces, stream.get(), detail::completion::host_memory);
+}
+
+[[nodiscard]] inline transfer copy_async(const batch& pieces, stream_ref stream = {nullptr}) {
+  return detail::copy(pieces, stream.get(), detail::completion::nothing);
+}
+
+}  // namespace ferry

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <ferry/detail/buffer.hpp>
+#include <ferry/detail/config.hpp>
+#include <ferry/detail/operand.hpp>
+#include <ferry/detail/texel.hpp>
+#include <ferry/device.hpp>
+#include <ferry/dims.hpp>
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <type_traits>
+
+namespace ferry {
+namespace detail {
+
+/// Shared, so that a texture or surface keeps the array that it reads.
+struct array_storage {
+  cudaArray_t handle = nullptr;
+  device_id device;
+  std::size_t rank = 0;
+  std::shared_ptr<resource> owner;
+};
+
+[[nodiscard]] FERRY_API array_storage allocate_array(texel_format format,
+                                                     std::span<const std::ptrdiff_t> extents,
+                                                     std::optional<device_id> device);
+
+struct cuda_array_access;
+
+}  // namespace detail
+
+/// A CUDA array: GPU memory in the private layout that textures and surfaces read fastest.
+/// `copy` fills and reads it. Extents come slowest first, as everywhere: (depth, height, width).
+template <detail::texel T, int Rank = 1>
+class cuda_array {
+  static_assert(Rank >= 1 && Rank <= 3, "a CUDA array has one, two or three axes");
+
+ public:
+  using value_type = T;
+  static constexpr int rank = Rank;
+
+  cuda_array() = default;
+
+  /// @throws invalid_argument for a format or size that the GPU lacks; out_of_memory.
+  explicit cuda_array(const dims<Rank>& extents, std::optional<device_id> device = std::nullopt)
+      : held_({detail::allocate_array(detail::format_of<T>(), {extents.data(), Rank}, device),
+               extents},
+              nullptr) {}
+  cuda_array(std::ptrdiff_t height, std::ptrdiff_t width,
+             std::optional<device_id> device = std::nullopt)
+    requires(Rank == 2)
+      : cuda_array(dims<2>(height, width), device) {}
+  cuda_array(std::ptrdiff_t depth, std::ptrdiff_t height, std::ptrdiff_t width,
+             std::optional<device_id> device = std::nullopt)
+    requires(Rank == 3)
+      : cuda_array(dims<3>(depth, height, width), device) {}
+
+  [[nodiscard]] cudaArray_t get() const noexcept { return held_->storage.handle; }
+  [[nodiscard]] device_id device() const noexcept { return held_->storage.device; }
+  [[nodiscard]] const dims<Rank>& extents() const noexcept { return held_->extents; }
+  [[nodiscard]] std::ptrdiff_t extent(int axis) const noexcept { return extents()[axis]; }
+  [[nodiscard]] std::size_t size() const noexcept {
+    return view<T, Rank>(nullptr, extents()).size();
+  }
+
+ private:
+  friend detail::cuda_array_access;
+
+  struct state {
+    detail::array_storage storage;
+    dims<Rank> extents;
+  };
+
+  detail::owned<state> held_;
+};
+
+namespace detail {
+
+struct cuda_array_access {
+  template <class T, int Rank>
+  static const array_storage& storage(const cuda_array<T, Rank>& array) noexcept {
+    return array.held_->storage;
+  }
+};
+
+template <class T>
+inline constexpr bool is_cuda_array = false;
+template <class T, int Rank>
+inline constexpr bool is_cuda_array<cuda_array<T, Rank>> = true;
+
+template <class Array>
+  requires is_cuda_array<std::remove_const_t<Array>>
+struct operand_holder<Array> {
+  using element_type = std::conditional_t<std::is_const_v<Array>, const typename Array::value_type,
+                                          typename Array::value_type>;
+
+  explicit operand_holder(Array& source) : array(&source) {}
+
+  [[nodiscard]] operand get() const noexcept {
+    return {.elements = {nullptr, sizeof(element_type), {array->extents().data(), Array::rank}},
+            .array = array->get(),
+            .array_device = array->device().get()};
+  }
+
+  Array* array;
+};
+
+}  // namespace detail
+}  // namespace ferry

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ferry/detail/config.hpp>
+
+namespace ferry {
+
+/// A GPU, by its CUDA ordinal. Its own type, so that it is never taken for an extent.
+class device_id {
+ public:
+  /// No device: what empty and host arrays report.
+  constexpr device_id() = default;
+  constexpr explicit device_id(int ordinal) noexcept : ordinal_(ordinal) {}
+
+  [[nodiscard]] constexpr int get() const noexcept { return ordinal_; }
+
+  friend constexpr bool operator==(device_id, device_id) = default;
+
+ private:
+  int ordinal_ = -1;
+};
+
+/// The number of GPUs: 0 on a machine with no GPU or no driver.
+[[nodiscard]] FERRY_API int device_count();
+
+/// The calling thread's current GPU, as `cudaSetDevice` left it.
+[[nodiscard]] FERRY_API device_id current_device();
+
+}  // namespace ferry

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ferry/detail/config.hpp>
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+
+namespace ferry {
+
+/// One number for each axis: extents, strides or a position. Written as `{rows, cols}`.
+template <int Rank>
+class dims {
+  static_assert(Rank >= 0);
+
+ public:
+  constexpr dims() = default;
+
+  template <std::integral... Values>
+    requires(sizeof...(Values) == Rank && Rank > 0)
+  FERRY_HOST_DEVICE constexpr dims(Values... values) noexcept
+      : values_{static_cast<std::ptrdiff_t>(values)...} {}
+
+  template <std::integral Value>
+  constexpr dims(const std::array<Value, static_cast<std::size_t>(Rank)>& values) noexcept {
+    for (int axis = 0; axis != Rank; ++axis) {
+      values_[axis] = static_cast<std::ptrdiff_t>(values[static_cast<std::size_t>(axis)]);
+    }
+  }
+
+  FERRY_HOST_DEVICE constexpr std::ptrdiff_t& operator[](int axis) noexcept {
+    return values_[axis];
+  }
+  FERRY_HOST_DEVICE constexpr std::ptrdiff_t operator[](int axis) const noexcept {
+    return values_[axis];
+  }
+  [[nodiscard]] FERRY_HOST_DEVICE constexpr const std::ptrdiff_t* data() const noexcept {
+    return values_;
+  }
+
+  friend FERRY_HOST_DEVICE constexpr bool operator==(const dims& a, const dims& b) noexcept {
+    for (int axis = 0; axis != Rank; ++axis) {
+      if (a[axis] != b[axis]) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  // Not std::array, whose members kernels can call only with --expt-relaxed-constexpr.
+  std::ptrdiff_t values_[Rank > 0 ? Rank : 1]{};
+};
+
+}  // namespace ferry

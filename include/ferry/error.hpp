@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ferry/detail/config.hpp>
+
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace ferry {
+
+/// The base of every error that ferry throws.
+class FERRY_API error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An argument or a setting was refused. Nothing was written.
+class FERRY_API invalid_argument : public error {
+ public:
+  using error::error;
+};
+
+/// Host, pinned or device memory ran out. ferry still works afterwards.
+class FERRY_API out_of_memory : public error {
+ public:
+  using error::error;
+};
+
+/// The machine has no usable GPU or driver.
+class FERRY_API no_device : public error {
+ public:
+  using error::error;
+};
+
+/// Any other failure of a CUDA call.
+class FERRY_API cuda_error : public error {
+ public:
+  cuda_error(cudaError_t code, const std::string& message) : error(message), code_(code) {}
+
+  [[nodiscard]] cudaError_t code() const noexcept { return code_; }
+
+ private:
+  cudaError_t code_;
+};
+
+namespace detail {
+[[noreturn]] FERRY_API void throw_status(cudaError_t status, const char* file, int line);
+}  // namespace detail
+
+/// Throws unless `status` is `cudaSuccess`, naming the error and the caller's file and line.
+///
+/// @throws out_of_memory, no_device or cuda_error, whichever fits the status.
+// The builtins stand in for std::source_location, which early CUDA 12 compilers reject.
+inline void check(cudaError_t status, const char* file = __builtin_FILE(),
+                  int line = __builtin_LINE()) {
+  if (status != cudaSuccess) {
+    detail::throw_status(status, file, line);
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ferry/as_view.hpp>
+#include <ferry/copy.hpp>
+#include <ferry/detail/config.hpp>
+#include <ferry/detail/number_type.hpp>
+#include <ferry/detail/operand.hpp>
+#include <ferry/stream.hpp>
+
+#include <cstddef>
+#include <optional>
+
+namespace ferry {
+
+enum class matmul_kernel {
+  /// Register tiles, fed by asynchronous copies through shared memory.
+  tuned,
+  /// Tiles of 16 by 16 in shared memory.
+  tiled,
+  /// One thread for each element, reading global memory alone.
+  naive,
+};
+
+struct matmul_options {
+  matmul_kernel kernel = matmul_kernel::tuned;
+  /// The most bytes of GPU memory for tiles of operands that are not on the GPU. By default,
+  /// three quarters of what is free.
+  std::optional<std::size_t> device_memory_limit = std::nullopt;
+};
+
+namespace detail {
+
+FERRY_API void matmul(const layout& a, const layout& b, const layout& c, number_type type,
+                      const matmul_options& options, cudaStream_t stream, completion until);
+
+template <class A, class B, class C>
+concept multipliable =
+    like_operands<A, B, C> && real_number<value_of<C>> && view_of<const A>::rank == 2 &&
+    view_of<const B>::rank == 2 && view_of<C>::rank == 2;
+
+template <class A, class B, class C>
+void erase_and_multiply(A& a, B& b, C& c, const matmul_options& options, stream_ref stream,
+                        completion until) {
+  matmul(layout_of(as_view(a)), layout_of(as_view(b)), layout_of(as_view(c)),
+         number_type_of<value_of<C>>, options, stream.get(), until);
+}
+
+}  // namespace detail
+
+/// Sets `c` (m by n) to the product of `a` (m by k) and `b` (k by n) on the GPU, in the full
+/// precision of the type, and waits for it.
+///
+/// Each operand may be in any memory and have any strides. Those on the host are streamed in
+/// tiles, so they may be larger than the GPU's memory.
+///
+/// @throws invalid_argument if the shapes do not fit, `c` overlaps an input, or the memory limit
+///         is too small for one tile; nothing is written.
+template <class A, class B, class C, bool PerThread = detail::per_thread_default>
+  requires detail::multipliable<A, B, C>
+void matmul(const A& a, const B& b, C&& c, const matmul_options& options = {}) {
+  detail::erase_and_multiply(a, b, c, options, {nullptr, PerThread},
+                             detail::completion::everything);
+}
+
+/// Multiplies in the order of `stream`. On return ferry has finished with host and managed memory.
+template <class A, class B, class C>
+  requires detail::multipliable<A, B, C>
+void matmul(const A& a, const B& b, C&& c, stream_ref stream, const matmul_options& options = {}) {
+  detail::erase_and_multiply(a, b, c, options, stream, detail::completion::host_memory);
+}
+
+}  // namespace ferry

@@ -1,0 +1,131 @@
+#pragma once
+
+#include <ferry/as_view.hpp>
+#include <ferry/detail/config.hpp>
+#include <ferry/detail/operand.hpp>
+#include <ferry/space.hpp>
+#include <ferry/stream.hpp>
+#include <ferry/view.hpp>
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <span>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+namespace ferry {
+
+/// The part of the first axis that one call of a pipeline's callable covers.
+struct chunk {
+  /// The first row, and the number of rows, that the output views stand for.
+  std::ptrdiff_t offset = 0;
+  std::ptrdiff_t rows = 0;
+  /// The further rows that each input view has at its start and end: the halo, or less at the
+  /// ends of the array.
+  std::ptrdiff_t halo_before = 0;
+  std::ptrdiff_t halo_after = 0;
+  /// Where to queue the work. Every chunk gets the same stream, in order.
+  cudaStream_t stream = nullptr;
+};
+
+struct pipeline_options {
+  /// The neighbouring rows, on each side, that a stencil reads.
+  std::ptrdiff_t halo = 0;
+  /// The most bytes of GPU memory for chunks. By default, three quarters of what is free.
+  std::optional<std::size_t> device_memory_limit = std::nullopt;
+  /// Called on the caller's thread as rows reach the outputs. Returning false cancels.
+  std::function<bool(std::ptrdiff_t done, std::ptrdiff_t total)> progress = nullptr;
+};
+
+namespace detail {
+
+template <class... Views>
+struct input_list {
+  std::tuple<Views...> views;
+};
+
+template <class... Views>
+struct output_list {
+  std::tuple<Views...> views;
+};
+
+/// Gets the chunk's buffers, inputs first.
+using chunk_function = std::function<void(const chunk&, std::span<std::byte* const>)>;
+
+FERRY_API std::ptrdiff_t pipeline(std::span<const layout> inputs, std::span<const layout> outputs,
+                                  const chunk_function& work, const pipeline_options& options,
+                                  cudaStream_t stream);
+
+template <class T, int Rank, class Space>
+view<T, Rank, device_space> chunk_view(const view<T, Rank, Space>& whole, std::byte* buffer,
+                                       std::ptrdiff_t rows) {
+  dims<Rank> extents = whole.extents();
+  extents[0] = rows;
+  return {reinterpret_cast<T*>(buffer), extents};
+}
+
+template <class... Views>
+auto layouts_of(const std::tuple<Views...>& views) {
+  return std::apply(
+      [](const Views&... each) { return std::array<layout, sizeof...(Views)>{layout_of(each)...}; },
+      views);
+}
+
+}  // namespace detail
+
+/// The arrays that a `pipeline` reads.
+template <detail::viewable... Arrays>
+  requires((detail::view_of<Arrays>::rank > 0) && ...)
+[[nodiscard]] auto inputs(Arrays&&... arrays) {
+  return detail::input_list<
+      view<const typename detail::view_of<Arrays>::value_type, detail::view_of<Arrays>::rank>...>{
+      {as_view(arrays)...}};
+}
+
+/// The arrays that a `pipeline` writes.
+template <detail::viewable... Arrays>
+  requires((detail::view_of<Arrays>::rank > 0 &&
+            !std::is_const_v<typename detail::view_of<Arrays>::element_type>) &&
+           ...)
+[[nodiscard]] auto outputs(Arrays&&... arrays) {
+  return detail::output_list<detail::view_of<Arrays>...>{{as_view(arrays)...}};
+}
+
+/// Streams arrays through the GPU of `stream`, after the work queued there, overlapping upload,
+/// compute and download. The arrays are split along their first axis, which must be equally long.
+///
+/// `work(chunk, input views..., output views...)` runs on the caller's thread. It gets dense device
+/// views, and queues on `chunk.stream` what writes every element of the outputs. An output may be
+/// an input itself, unless there is a halo.
+///
+/// @returns the leading rows that reached the outputs: all, unless `progress` cancelled.
+/// @throws invalid_argument for unequal lengths, overlaps or too small a memory limit, with
+///         nothing written; and what `work` throws, once the work in flight has ended.
+template <class... In, class... Out, class Work>
+  requires(sizeof...(In) + sizeof...(Out) > 0)
+std::ptrdiff_t pipeline(const detail::input_list<In...>& in, const detail::output_list<Out...>& out,
+                        Work&& work, stream_ref stream, const pipeline_options& options = {}) {
+  const auto typed = [&](const chunk& part, std::span<std::byte* const> buffers) {
+    [&]<std::size_t... I, std::size_t... O>(std::index_sequence<I...>, std::index_sequence<O...>) {
+      work(part,
+           detail::chunk_view(std::get<I>(in.views), buffers[I],
+                              part.halo_before + part.rows + part.halo_after)...,
+           detail::chunk_view(std::get<O>(out.views), buffers[sizeof...(In) + O], part.rows)...);
+    }(std::index_sequence_for<In...>(), std::index_sequence_for<Out...>());
+  };
+  return detail::pipeline(detail::layouts_of(in.views), detail::layouts_of(out.views), typed,
+                          options, stream.get());
+}
+
+/// The same on the current GPU, after the work queued on the default stream.
+template <class... In, class... Out, class Work, bool PerThread = detail::per_thread_default>
+std::ptrdiff_t pipeline(const detail::input_list<In...>& in, const detail::output_list<Out...>& out,
+                        Work&& work, const pipeline_options& options = {}) {
+  return ferry::pipeline(in, out, std::forward<Work>(work), stream_ref(nullptr, PerThread),
+                         options);
+}
+
+}  // namespace ferry
