@@ -1,0 +1,219 @@
+#include "plan/clashes.hpp"
+
+#include "plan/overlap.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace ferry::detail {
+namespace {
+
+struct interval {
+  std::uintptr_t begin = std::numeric_limits<std::uintptr_t>::max();
+  std::uintptr_t end = 0;
+
+  [[nodiscard]] bool meets(interval other) const { return begin < other.end && other.begin < end; }
+  void include(interval other) { *this = {std::min(begin, other.begin), std::max(end, other.end)}; }
+};
+
+inline interval hull_of(const piece& part, side which) {
+  const reach touched = reach_of(part, which);
+  const std::byte* base = part.address(which);
+  return {reinterpret_cast<std::uintptr_t>(base + touched.low),
+          reinterpret_cast<std::uintptr_t>(base + touched.high)};
+}
+
+/// Memory that a piece reads or writes: all of `hull`, or only the footprint within it.
+struct claim {
+  interval hull;
+  footprint touched;
+  bool solid;
+};
+
+struct clash {
+  claim first;
+  claim second;
+  overlap certainty;
+};
+
+claim claim_of(const piece& part, side which) {
+  return {hull_of(part, which), {&part, which}, part.strided == nullptr};
+}
+
+void add_claims(const piece& part, side which, std::vector<claim>& claims) {
+  // The hulls of interleaved pieces all meet, and would be compared in pairs. Their runs do not.
+  constexpr std::ptrdiff_t most_runs_to_list = 16;
+  if (part.strided == nullptr || part.strided->runs() > most_runs_to_list) {
+    claims.push_back(claim_of(part, which));
+    return;
+  }
+  for_each_offset(part.strided->axes(), [&](std::ptrdiff_t src, std::ptrdiff_t dst) {
+    const auto begin =
+        reinterpret_cast<std::uintptr_t>(part.address(which) + (which == side::src ? src : dst));
+    claims.push_back(
+        {{begin, begin + static_cast<std::uintptr_t>(part.strided->run)}, {&part, which}, true});
+  });
+}
+
+std::optional<clash> compare(const claim& a, const claim& b) {
+  if (!a.hull.meets(b.hull)) {
+    return std::nullopt;
+  }
+  if (a.solid && b.solid) {
+    return clash{a, b, overlap::yes};
+  }
+  const overlap found = find_overlap(a.touched, b.touched);
+  return found == overlap::no ? std::nullopt : std::optional(clash{a, b, found});
+}
+
+std::optional<clash> sweep(std::vector<claim> claims) {
+  std::ranges::sort(claims, {}, [](const claim& each) { return each.hull.begin; });
+  std::vector<const claim*> open_writes;
+  std::vector<const claim*> open_reads;
+  for (const claim& next : claims) {
+    const bool writes = next.touched.which == side::dst;
+    for (auto* open : {&open_writes, writes ? &open_reads : nullptr}) {
+      if (open == nullptr) {
+        continue;
+      }
+      std::erase_if(*open, [&](const claim* each) { return each->hull.end <= next.hull.begin; });
+      for (const claim* earlier : *open) {
+        if (auto found = compare(*earlier, next)) {
+          return found;
+        }
+      }
+    }
+    (writes ? open_writes : open_reads).push_back(&next);
+  }
+  return std::nullopt;
+}
+
+/// Whether the destinations' hulls, all within `writes`, are apart. None is under `shortest`.
+bool hulls_apart(std::span<const piece> pieces, interval writes, std::uintptr_t shortest) {
+  // No two can start in one cell of this size, so dealing them into cells sorts them.
+  constexpr std::size_t most_cells_per_piece = 32;
+  const int shift = std::countr_zero(std::bit_floor(shortest));
+  const std::size_t cells = ((writes.end - writes.begin) >> shift) + 1;
+  std::vector<const piece*> sorted;
+  if (cells / most_cells_per_piece <= pieces.size()) {
+    sorted.resize(cells);
+    for (const piece& part : pieces) {
+      if (std::exchange(sorted[(hull_of(part, side::dst).begin - writes.begin) >> shift], &part) !=
+          nullptr) {
+        return false;
+      }
+    }
+    // Without a branch, which would be mispredicted at every other cell.
+    std::size_t kept = 0;
+    for (const piece* each : sorted) {
+      sorted[kept] = each;
+      kept += each == nullptr ? 0 : 1;
+    }
+    sorted.resize(kept);
+  } else {
+    sorted.reserve(pieces.size());
+    std::ranges::transform(pieces, std::back_inserter(sorted),
+                           [](const piece& part) { return &part; });
+    std::ranges::sort(sorted, {}, &piece::dst);
+  }
+  return std::ranges::adjacent_find(sorted, [](const piece* first, const piece* second) {
+           return hull_of(*first, side::dst).end > hull_of(*second, side::dst).begin;
+         }) == sorted.end();
+}
+
+/// Clears the commonest batch in linear time: all the sources lie to one side of all the
+/// destinations, whose hulls do not meet.
+bool plainly_apart(std::span<const piece> pieces) {
+  interval reads;
+  interval writes;
+  bool ascending = true;
+  std::uintptr_t shortest = std::numeric_limits<std::uintptr_t>::max();
+  for (const piece& part : pieces) {
+    const interval written = hull_of(part, side::dst);
+    ascending = ascending && written.begin >= writes.end;
+    shortest = std::min(shortest, written.end - written.begin);
+    writes.include(written);
+    reads.include(hull_of(part, side::src));
+  }
+  return !reads.meets(writes) && (ascending || hulls_apart(pieces, writes, shortest));
+}
+
+/// The claims of `pieces`, where each of `groups` stands in for its own.
+std::vector<claim> claims_of(std::span<const piece> pieces,
+                             std::span<const copy_list::group> groups) {
+  std::vector<claim> claims;
+  std::size_t next = 0;
+  const auto add_pieces_until = [&](std::size_t end) {
+    for (; next < end; ++next) {
+      add_claims(pieces[next], side::src, claims);
+      add_claims(pieces[next], side::dst, claims);
+    }
+  };
+  for (const copy_list::group& each : groups) {
+    add_pieces_until(each.first);
+    claims.push_back(claim_of(each.reads, side::src));
+    claims.push_back(claim_of(each.writes, side::dst));
+    next += each.count;
+  }
+  add_pieces_until(pieces.size());
+  return claims;
+}
+
+[[noreturn]] void refuse(const clash& found) {
+  const bool both_write = found.first.touched.which == found.second.touched.which;
+  const std::uintptr_t begin = std::max(found.first.hull.begin, found.second.hull.begin);
+  const std::uintptr_t end = std::min(found.first.hull.end, found.second.hull.end);
+  throw invalid_argument(
+      fmt::format("ferry::copy: {} {} in the {} bytes at {:#x}; {}",
+                  both_write ? "two destinations" : "source and destination",
+                  found.certainty == overlap::yes ? "overlap" : "may overlap", end - begin, begin,
+                  both_write ? "give each piece its own memory"
+                             : "copy into a temporary buffer first, then into the destination"));
+}
+
+}  // namespace
+
+void require_no_clash(const piece& part) {
+  if (const auto found = compare(claim_of(part, side::src), claim_of(part, side::dst))) {
+    refuse(*found);
+  }
+}
+
+void require_no_clash(const copy_list& list) {
+  const std::span<const piece> pieces = list.pieces();
+  if (pieces.size() <= 1) {
+    std::ranges::for_each(pieces, [](const piece& part) { require_no_clash(part); });
+    return;
+  }
+  if (!list.groups().empty() && !sweep(claims_of(pieces, list.groups()))) {
+    return;
+  }
+  if (plainly_apart(pieces)) {
+    return;
+  }
+  if (const auto found = sweep(claims_of(pieces, {}))) {
+    refuse(*found);
+  }
+}
+
+void require_distinct_destination(const shape& form) {
+  if (const overlap found = find_self_overlap(form); found != overlap::no) {
+    const reach touched = reach_of(form, side::dst);
+    throw invalid_argument(fmt::format(
+        "ferry: the destination's elements {} each other: its strides put {} bytes within {}; "
+        "a destination needs strides that are not 0 and a pitch of at least its row",
+        found == overlap::yes ? "overlap" : "may overlap", form.bytes(),
+        touched.high - touched.low));
+  }
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "plan/copy_list.hpp"
+
+namespace ferry::detail {
+
+/// Pieces run in no order, so one could overwrite bytes that another has yet to read or write.
+///
+/// @throws invalid_argument if a destination shares a byte with a source or another destination.
+void require_no_clash(const copy_list& list);
+void require_no_clash(const piece& part);
+
+/// @throws invalid_argument if the destination of `form` touches a byte twice.
+void require_distinct_destination(const shape& form);
+
+}  // namespace ferry::detail

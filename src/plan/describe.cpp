@@ -1,0 +1,298 @@
+#include "plan/describe.hpp"
+
+#include "plan/clashes.hpp"
+#include "plan/extents.hpp"
+#include "plan/overlap.hpp"
+
+#include <ferry/detail/buffer.hpp>
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <limits>
+#include <vector>
+
+namespace ferry::detail {
+namespace {
+
+using numbers = std::vector<std::ptrdiff_t>;
+
+numbers row_major_strides(const numbers& extents, std::ptrdiff_t innermost) {
+  numbers strides(extents.size());
+  for (std::size_t axis = extents.size(); axis-- > 0;) {
+    strides[axis] = innermost;
+    innermost = wrapping_product(innermost, extents[axis]);
+  }
+  return strides;
+}
+
+bool is_plain(const operand& side) {
+  return side.row_at == nullptr && !side.is_indexed && side.array == nullptr;
+}
+
+bool is_dense(const layout& memory) {
+  std::ptrdiff_t expected = memory.element_bytes;
+  for (std::size_t axis = memory.extents.size(); axis-- > 0;) {
+    if (memory.extents[axis] != 1 && memory.strides[axis] != expected) {
+      return false;
+    }
+    expected = wrapping_product(expected, memory.extents[axis]);
+  }
+  return true;
+}
+
+/// An operand, checked, as evenly spaced or listed blocks along its first axis.
+class blocks {
+ public:
+  blocks(const operand& given, side which)
+      : given_(given),
+        name_(which == side::src ? "source" : "destination"),
+        data_(given.elements.data),
+        extents_(given.elements.extents.begin(), given.elements.extents.end()),
+        strides_(given.elements.strides.begin(), given.elements.strides.end()) {
+    if (given.row_at != nullptr) {
+      read_row_table();
+    } else {
+      checked_bytes(given.elements, name_);
+    }
+    if (given.is_indexed) {
+      check_positions(which);
+    }
+    bytes_ = bytes_of(extents_, static_cast<std::size_t>(given.elements.element_bytes));
+  }
+
+  [[nodiscard]] const numbers& extents() const { return extents_; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] bool listed() const { return listed_; }
+
+  /// Reads a one-axis side in row-major order as `extents`, of the same size.
+  bool unflatten(const numbers& extents) {
+    if (extents_.size() != 1 || listed_) {
+      return false;
+    }
+    strides_ = row_major_strides(extents, strides_.front());
+    extents_ = extents;
+    return true;
+  }
+
+  /// The axes from `first_axis` on.
+  [[nodiscard]] layout axes_from(std::size_t first_axis) const {
+    return {data_, given_.elements.element_bytes, std::span(extents_).subspan(first_axis),
+            std::span(strides_).subspan(first_axis)};
+  }
+
+  [[nodiscard]] std::byte* block(std::ptrdiff_t index) const {
+    if (given_.is_indexed) {
+      return data_ + given_.positions[static_cast<std::size_t>(index)] * strides_.front();
+    }
+    return listed_ ? erase_pointer(given_.row_at(given_.row_table, index).data)
+                   : data_ + index * strides_.front();
+  }
+
+  /// All the memory that the blocks are chosen from, unless they are separate rows.
+  [[nodiscard]] std::optional<layout> whole() const {
+    if (given_.is_indexed) {
+      return given_.elements;
+    }
+    return listed_ ? std::nullopt : std::optional(axes_from(0));
+  }
+
+ private:
+  void read_row_table() {
+    strides_ = {0, given_.elements.element_bytes};
+    const bool empty = bytes_of(extents_, static_cast<std::size_t>(strides_[1])) == 0;
+    if (given_.row_table == nullptr) {
+      if (empty) {
+        return;
+      }
+      throw invalid_argument(fmt::format("ferry::copy: the {}'s table of {} rows is a null pointer",
+                                         name_, extents_[0]));
+    }
+    std::intptr_t previous = 0;
+    for (std::ptrdiff_t index = 0; index < extents_[0]; ++index) {
+      const row_span row = given_.row_at(given_.row_table, index);
+      if (row.size != extents_[1]) {
+        throw invalid_argument(fmt::format(
+            "ferry::copy: row {} of the {} has {} elements and row 0 has {}; copy ragged rows "
+            "with a ferry::batch",
+            index, name_, row.size, extents_[1]));
+      }
+      if (row.data == nullptr && !empty) {
+        throw invalid_argument(
+            fmt::format("ferry::copy: row {} of the {} is a null pointer", index, name_));
+      }
+      const auto address = reinterpret_cast<std::intptr_t>(row.data);
+      if (index == 0) {
+        data_ = erase_pointer(row.data);
+      } else if (index == 1) {
+        strides_[0] = address - previous;
+      } else if (address - previous != strides_[0]) {
+        listed_ = true;
+      }
+      previous = address;
+    }
+    // Evenly spaced rows become one strided piece, which must lie in one CUDA allocation. Rows as
+    // far apart as CUDA aligns allocations may be separate ones that are evenly spaced by chance.
+    constexpr std::ptrdiff_t cuda_alignment = 256;
+    listed_ = listed_ || std::abs(strides_[0]) >= cuda_alignment;
+  }
+
+  void check_positions(side which) {
+    const std::ptrdiff_t available = extents_.front();
+    for (const std::int64_t& position : given_.positions) {
+      if (position < 0 || position >= available) {
+        throw invalid_argument(
+            fmt::format("ferry::copy: {} index {} (entry {} of the list) is out of range for a "
+                        "first axis of {}",
+                        name_, position, &position - given_.positions.data(), available));
+      }
+    }
+    if (which == side::dst) {
+      if (const auto twice = repeated(given_.positions, available)) {
+        throw invalid_argument(fmt::format(
+            "ferry::copy: destination index {} is repeated, so its contents would be undefined; "
+            "list each position once",
+            *twice));
+      }
+    }
+    extents_.front() = std::ssize(given_.positions);
+    listed_ = true;
+  }
+
+  static std::optional<std::int64_t> repeated(std::span<const std::int64_t> positions,
+                                              std::ptrdiff_t available) {
+    constexpr std::ptrdiff_t most_bits_per_position = 256;
+    if (available / most_bits_per_position <= std::ssize(positions)) {
+      std::vector<bool> seen(static_cast<std::size_t>(available));
+      for (const std::int64_t position : positions) {
+        if (seen[static_cast<std::size_t>(position)]) {
+          return position;
+        }
+        seen[static_cast<std::size_t>(position)] = true;
+      }
+      return std::nullopt;
+    }
+    std::vector<std::int64_t> sorted(positions.begin(), positions.end());
+    std::ranges::sort(sorted);
+    const auto twice = std::ranges::adjacent_find(sorted);
+    return twice == sorted.end() ? std::nullopt : std::optional(*twice);
+  }
+
+  const operand& given_;
+  const char* name_;
+  std::byte* data_;
+  numbers extents_;
+  numbers strides_;
+  std::size_t bytes_ = 0;
+  bool listed_ = false;
+};
+
+void match_extents(blocks& src, blocks& dst) {
+  if (src.extents() == dst.extents() ||
+      (src.bytes() == dst.bytes() &&
+       (src.unflatten(dst.extents()) || dst.unflatten(src.extents())))) {
+    return;
+  }
+  throw invalid_argument(fmt::format(
+      "ferry::copy: the source has shape {} ({} bytes) and the destination {} ({} bytes); they "
+      "must match, so slice the larger one",
+      format_extents(src.extents()), src.bytes(), format_extents(dst.extents()), dst.bytes()));
+}
+
+piece outline(const layout& memory, copy_list& list) {
+  const box all = ordered_by(shape_of(memory), side::dst);
+  std::byte* first = memory.data + all.dst_offset;
+  return {first, first, all.form.bytes(), list.keep(all.form)};
+}
+
+/// Blocks chosen from two separate arrays cannot clash, which spares checking them one by one.
+void group_if_apart(const blocks& src, const blocks& dst, std::size_t first, copy_list& list) {
+  const std::optional<layout> read = src.whole();
+  const std::optional<layout> written = dst.whole();
+  if (!read || !written) {
+    return;
+  }
+  const piece reads = outline(*read, list);
+  const piece writes = outline(*written, list);
+  if ((writes.strided == nullptr || find_self_overlap(*writes.strided) == overlap::no) &&
+      find_overlap({&reads, side::src}, {&writes, side::dst}) == overlap::no) {
+    list.add_group({first, list.pieces().size() - first, reads, writes});
+  }
+}
+
+void describe_as(const operand& given_src, const operand& given_dst, bool in_order,
+                 copy_list& list) {
+  blocks src(given_src, side::src);
+  blocks dst(given_dst, side::dst);
+  match_extents(src, dst);
+  if (dst.bytes() == 0) {
+    return;
+  }
+  const bool listed = src.listed() || dst.listed();
+  const layout read = src.axes_from(listed ? 1 : 0);
+  const layout written = dst.axes_from(listed ? 1 : 0);
+  const shape form = shape_of(read, written);
+  const box each = in_order ? box{.form = merged(form)} : ordered_by(form, side::dst);
+  require_distinct_destination(each.form);
+  if (!listed) {
+    list.add(read.data, written.data, each);
+    return;
+  }
+  const std::size_t first = list.pieces().size();
+  try {
+    const shape* strided = list.keep(each.form);
+    const std::ptrdiff_t bytes = each.form.bytes();
+    list.make_room(static_cast<std::size_t>(dst.extents().front()));
+    for (std::ptrdiff_t index = 0; index < dst.extents().front(); ++index) {
+      list.add(
+          {src.block(index) + each.src_offset, dst.block(index) + each.dst_offset, bytes, strided});
+    }
+    group_if_apart(src, dst, first, list);
+  } catch (...) {
+    list.truncate(first);
+    throw;
+  }
+}
+
+}  // namespace
+
+void describe(const operand& src, const operand& dst, copy_list& list) {
+  describe_as(src, dst, false, list);
+}
+
+void describe_in_order(const operand& src, const operand& dst, copy_list& list) {
+  describe_as(src, dst, true, list);
+}
+
+piece describe_bytes(const void* src, void* dst, std::size_t bytes) {
+  // A batch calls this for every piece, and nothing in a real address space can overflow.
+  const auto all_bits =
+      reinterpret_cast<std::uintptr_t>(src) | reinterpret_cast<std::uintptr_t>(dst) | bytes;
+  if (src != nullptr && dst != nullptr && all_bits >> 57U == 0) {
+    return {erase_pointer(src), erase_pointer(dst), static_cast<std::ptrdiff_t>(bytes)};
+  }
+  if (bytes > static_cast<std::size_t>(std::numeric_limits<std::ptrdiff_t>::max())) {
+    throw invalid_argument(fmt::format(
+        "ferry::copy: a size of {} bytes overflows; was a negative number converted?", bytes));
+  }
+  const auto extent = static_cast<std::ptrdiff_t>(bytes);
+  const std::ptrdiff_t stride = 1;
+  checked_bytes({erase_pointer(src), 1, {&extent, 1}, {&stride, 1}}, "source");
+  checked_bytes({erase_pointer(dst), 1, {&extent, 1}, {&stride, 1}}, "destination");
+  return {erase_pointer(src), erase_pointer(dst), extent};
+}
+
+std::optional<piece> describe_if_dense(const operand& src, const operand& dst) {
+  if (!is_plain(src) || !is_plain(dst) ||
+      !std::ranges::equal(src.elements.extents, dst.elements.extents) || !is_dense(src.elements) ||
+      !is_dense(dst.elements)) {
+    return std::nullopt;
+  }
+  checked_bytes(src.elements, "source");
+  return piece{src.elements.data, dst.elements.data, checked_bytes(dst.elements, "destination")};
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,189 @@
+#include "system/worker_pool.hpp"
+
+#include "system/backoff.hpp"
+#include "system/settings.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <bit>
+#include <csignal>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace ferry::detail {
+namespace {
+
+// Longer than the gaps within a copy, and between back-to-back copies.
+constexpr std::chrono::microseconds linger{500};
+
+// Enough to fill a PCIe 5 link; more only contend for memory.
+constexpr int most_default_threads = 14;
+
+std::uint64_t bit(int index) { return std::uint64_t{1} << static_cast<unsigned>(index); }
+
+int default_threads() {
+  const int cpus = usable_cpus(count_cpus());
+  // With CPUs to spare, leave a few: one descheduled worker holds up the whole ring.
+  return std::min(cpus - cpus / 8, most_default_threads);
+}
+
+/// A new thread inherits the mask, and signals sent to the process are the program's to handle.
+class signals_blocked {
+ public:
+  signals_blocked() {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
+      sigdelset(&blocked, fault);
+    }
+    pthread_sigmask(SIG_SETMASK, &blocked, &before_);
+  }
+  signals_blocked(const signals_blocked&) = delete;
+  signals_blocked& operator=(const signals_blocked&) = delete;
+  ~signals_blocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+}  // namespace
+
+worker_pool& worker_pool::near(const std::string& pci_address) {
+  static std::mutex mutex;
+  static auto* const pools = new std::map<cpu_list, worker_pool*>();
+  const int threads = current_settings().threads.value_or(default_threads());
+  const cpu_list cpus = cpus_near(pci_address, threads);
+  const std::scoped_lock lock(mutex);
+  worker_pool*& pool = (*pools)[cpus];
+  if (pool == nullptr) {
+    pool = new worker_pool(cpus, threads);
+  }
+  return *pool;
+}
+
+worker_pool::worker_pool(cpu_list cpus, int threads)
+    : cpus_(std::move(cpus)),
+      workers_(static_cast<std::size_t>(threads - 1)),
+      asleep_(bit(threads - 1) - 1) {
+  for (worker& each : workers_) {
+    sem_init(&each.wake_up, 0, 0);
+  }
+}
+
+worker_pool::offer::offer(worker_pool& pool, task_queue& queue, int threads) noexcept
+    : pool_(pool), queue_(queue), helpers_(std::min(threads, pool.threads()) - 1) {
+  std::uint64_t in_use = pool.slots_in_use_.load();
+  while (helpers_ > 0 && slot_ < 0 && ~in_use != 0) {
+    const int free = std::countr_one(in_use);
+    if (pool.slots_in_use_.compare_exchange_weak(in_use, in_use | bit(free))) {
+      slot_ = free;
+      slot& mine = pool.slots_[static_cast<std::size_t>(free)];
+      mine.helpers.store(helpers_);
+      mine.queue.store(&queue);
+    }
+  }
+}
+
+worker_pool::offer::~offer() {
+  if (slot_ < 0) {
+    return;
+  }
+  // A worker announces its visit and then looks at the slot again. Both sides are sequentially
+  // consistent, so either it sees the slot emptied or the loop below sees its visit.
+  pool_.slots_[static_cast<std::size_t>(slot_)].queue.store(nullptr);
+  pool_.slots_in_use_.fetch_and(~bit(slot_));
+  for (const worker& each : pool_.workers_) {
+    for (backoff wait; each.visiting.load() == &queue_;) {
+      wait.pause();
+    }
+  }
+}
+
+bool worker_pool::offer::work() noexcept {
+  if (slot_ >= 0) {
+    pool_.wake_for(queue_, helpers_);
+  }
+  return queue_.run_one();
+}
+
+void worker_pool::for_each(std::size_t count, int threads, std::function<void(std::size_t)> run) {
+  task_queue queue(std::move(run));
+  queue.release(count);
+  {
+    offer shared(*this, queue, count > 1 ? threads : 1);
+    while (shared.work()) {
+    }
+  }
+  queue.rethrow_failure();
+}
+
+// A wake-up costs its sender microseconds, so each thread wakes two and those wake more.
+void worker_pool::wake_for(const task_queue& queue, int helpers) noexcept {
+  constexpr std::size_t fan_out = 2;
+  for (std::size_t woken = 0; woken < fan_out; ++woken) {
+    const std::uint64_t candidates = asleep_.load(std::memory_order_relaxed) & (bit(helpers) - 1);
+    if (candidates == 0 || queue.backlog() <= woken + 1) {
+      return;
+    }
+    const int index = std::countr_zero(candidates);
+    if ((asleep_.fetch_and(~bit(index)) & bit(index)) != 0) {
+      wake(index);
+    }
+  }
+}
+
+void worker_pool::wake(int index) noexcept {
+  worker& sleeper = workers_[static_cast<std::size_t>(index)];
+  if (std::exchange(sleeper.started, true)) {
+    sem_post(&sleeper.wake_up);
+    return;
+  }
+  try {
+    const signals_blocked blocked;
+    std::thread([this, index] { serve(index); }).detach();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The process may have no more threads. This worker stays out, and the others do its share.
+  }
+}
+
+void worker_pool::serve(int index) noexcept {
+  pthread_setname_np(pthread_self(), "ferry-worker");
+  bind_this_thread(cpus_);
+  for (backoff idle;;) {
+    if (help_each_queue(index)) {
+      idle.reset();
+    } else if (idle.waited() < linger) {
+      idle.pause();
+    } else {
+      asleep_.fetch_or(bit(index));
+      while (sem_wait(&workers_[static_cast<std::size_t>(index)].wake_up) != 0) {
+      }
+      idle.reset();
+    }
+  }
+}
+
+bool worker_pool::help_each_queue(int index) noexcept {
+  worker& self = workers_[static_cast<std::size_t>(index)];
+  bool worked = false;
+  for (std::uint64_t in_use = slots_in_use_.load(); in_use != 0; in_use &= in_use - 1) {
+    const slot& offered = slots_[static_cast<std::size_t>(std::countr_zero(in_use))];
+    task_queue* queue = offered.queue.load();
+    const int helpers = offered.helpers.load();
+    if (queue == nullptr || index >= helpers) {
+      continue;
+    }
+    self.visiting.store(queue);
+    if (offered.queue.load() == queue) {
+      wake_for(*queue, helpers);
+      worked = queue->run_one() || worked;
+    }
+    self.visiting.store(nullptr, std::memory_order_release);
+  }
+  return worked;
+}
+
+}  // namespace ferry::detail
