@@ -1,0 +1,468 @@
+#include "backend/cuda/cuda_backend.hpp"
+
+#include "backend/cuda/call.hpp"
+#include "backend/cuda/driver.hpp"
+#include "backend/cuda/kernels.hpp"
+#include "backend/cuda/properties.hpp"
+#include "backend/handles.hpp"
+#include "system/byte_size.hpp"
+
+#include <array>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+namespace ferry::detail {
+namespace {
+
+// What a stream-ordered pool keeps across a synchronization.
+constexpr std::uint64_t pool_retention = gib;
+
+unsigned flag_if(bool wanted, unsigned flag) { return wanted ? flag : 0; }
+
+bool has_ended(cudaError_t status, const char* call) {
+  if (status != cudaErrorNotReady) {
+    require(status, call);
+  }
+  return status == cudaSuccess;
+}
+
+#if CUDART_VERSION >= 13000
+cudaMemLocation location_of(int device) {
+  cudaMemLocation location{};
+  location.type = device == cudaCpuDeviceId ? cudaMemLocationTypeHost : cudaMemLocationTypeDevice;
+  location.id = device == cudaCpuDeviceId ? 0 : device;
+  return location;
+}
+#else
+int location_of(int device) { return device; }
+#endif
+
+cudaMemoryAdvise native_advice(advice hint, bool set) {
+  switch (hint) {
+    case advice::read_mostly:
+      return set ? cudaMemAdviseSetReadMostly : cudaMemAdviseUnsetReadMostly;
+    case advice::preferred_location:
+      return set ? cudaMemAdviseSetPreferredLocation : cudaMemAdviseUnsetPreferredLocation;
+    case advice::accessed_by: break;
+  }
+  return set ? cudaMemAdviseSetAccessedBy : cudaMemAdviseUnsetAccessedBy;
+}
+
+class cuda_backend final : public backend {
+ public:
+  explicit cuda_backend(int count) : devices_(static_cast<std::size_t>(count)) {}
+
+  [[nodiscard]] backend_kind kind() const noexcept override { return backend_kind::cuda; }
+  [[nodiscard]] int device_count() const noexcept override {
+    return static_cast<int>(devices_.size());
+  }
+
+  const device_properties& properties(int device) override {
+    device_state& state = state_of(device);
+    const std::scoped_lock lock(state.mutex);
+    if (!state.properties) {
+      state.properties = query_properties(device);
+    }
+    return *state.properties;
+  }
+
+  int current_device() override {
+    int device = 0;
+    require(cudaGetDevice(&device), "cudaGetDevice");
+    return device;
+  }
+
+  void set_device(int device) override { require(cudaSetDevice(device), "cudaSetDevice"); }
+
+  std::uint64_t context_id(int device) noexcept override {
+    unsigned flags = 0;
+    int active = 0;
+    CUcontext primary = nullptr;
+    if (driver_.primary_context_state(device, &flags, &active) != CUDA_SUCCESS || active == 0 ||
+        driver_.retain_primary_context(&primary, device) != CUDA_SUCCESS) {
+      return 0;
+    }
+    unsigned long long id = 0;
+    const bool known = driver_.context_id(primary, &id) == CUDA_SUCCESS;
+    driver_.release_primary_context(device);
+    return known ? id + 1 : 0;
+  }
+
+  void synchronize_device() override {
+    const relaxed_capture relaxed;
+    require(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+  }
+
+  std::size_t free_device_bytes() override {
+    const relaxed_capture relaxed;
+    std::size_t free = 0;
+    std::size_t total = 0;
+    require(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return free;
+  }
+
+  void* allocate(memory_kind kind, std::size_t bytes, pin_flags flags) override {
+    const relaxed_capture relaxed;
+    void* data = nullptr;
+    if (kind == memory_kind::device) {
+      require(cudaMalloc(&data, bytes), "cudaMalloc");
+    } else if (kind == memory_kind::managed) {
+      require(cudaMallocManaged(&data, bytes), "cudaMallocManaged");
+    } else {
+      const unsigned native =
+          flag_if(has(flags, pin_flags::portable), cudaHostAllocPortable) |
+          flag_if(has(flags, pin_flags::mapped), cudaHostAllocMapped) |
+          flag_if(has(flags, pin_flags::write_combined), cudaHostAllocWriteCombined);
+      require(cudaHostAlloc(&data, bytes, native), "cudaHostAlloc");
+    }
+    return data;
+  }
+
+  void release(memory_kind kind, void* data) override {
+    const relaxed_capture relaxed;
+    require(kind == memory_kind::pinned ? cudaFreeHost(data) : cudaFree(data), "cudaFree");
+  }
+
+  void* allocate_ordered(std::size_t bytes, cudaStream_t stream) override {
+    const relaxed_capture relaxed;
+    void* data = nullptr;
+    require(cudaMallocFromPoolAsync(&data, bytes, pool_of(current_device(), true), stream),
+            "cudaMallocFromPoolAsync");
+    return data;
+  }
+
+  void release_ordered(void* data, cudaStream_t stream) override {
+    const relaxed_capture relaxed;
+    require(cudaFreeAsync(data, stream), "cudaFreeAsync");
+  }
+
+  pool_usage ordered_pool_usage(int device) override {
+    std::uint64_t in_use = 0;
+    std::uint64_t reserved = 0;
+    if (cudaMemPool_t pool = pool_of(device, false)) {
+      const relaxed_capture relaxed;
+      require(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemCurrent, &in_use),
+              "cudaMemPoolGetAttribute");
+      require(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &reserved),
+              "cudaMemPoolGetAttribute");
+    }
+    return {in_use, reserved};
+  }
+
+  void trim_ordered_pool(int device) override {
+    if (cudaMemPool_t pool = pool_of(device, false)) {
+      const relaxed_capture relaxed;
+      require(cudaMemPoolTrimTo(pool, 0), "cudaMemPoolTrimTo");
+    }
+  }
+
+  void register_host(void* data, std::size_t bytes, pin_flags flags) override {
+    const relaxed_capture relaxed;
+    const unsigned native = flag_if(has(flags, pin_flags::portable), cudaHostRegisterPortable) |
+                            flag_if(has(flags, pin_flags::mapped), cudaHostRegisterMapped) |
+                            flag_if(has(flags, pin_flags::read_only), cudaHostRegisterReadOnly);
+    require(cudaHostRegister(data, bytes, native), "cudaHostRegister");
+  }
+
+  void unregister_host(void* data) override {
+    const relaxed_capture relaxed;
+    require(cudaHostUnregister(data), "cudaHostUnregister");
+  }
+
+  pointer_info locate(const void* address) override {
+    unsigned type = 0;
+    unsigned managed = 0;
+    pointer_info found;
+    std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                     CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+    std::array<void*, names.size()> values{
+        &type,         &managed,
+        &found.device, static_cast<void*>(&found.begin),
+        &found.bytes,  static_cast<void*>(&found.device_address)};
+    require(driver_.pointer_attributes(names.size(), names.data(), values.data(),
+                                       reinterpret_cast<CUdeviceptr>(address)),
+            "cuPointerGetAttributes");
+    if (managed != 0) {
+      found.kind = memory_kind::managed;
+    } else if (type == CU_MEMORYTYPE_DEVICE) {
+      found.kind = memory_kind::device;
+    } else if (type == CU_MEMORYTYPE_HOST) {
+      found.kind = memory_kind::pinned;
+    } else {
+      return {};
+    }
+    return found;
+  }
+
+  void prefetch(const void* data, std::size_t bytes, int device, cudaStream_t stream) override {
+#if CUDART_VERSION >= 13000
+    const cudaError_t status = cudaMemPrefetchAsync(data, bytes, location_of(device), 0, stream);
+#else
+    const cudaError_t status = cudaMemPrefetchAsync(data, bytes, location_of(device), stream);
+#endif
+    require(status, "cudaMemPrefetchAsync");
+  }
+
+  void advise(const void* data, std::size_t bytes, advice hint, int device, bool set) override {
+    require(cudaMemAdvise(data, bytes, native_advice(hint, set), location_of(device)),
+            "cudaMemAdvise");
+  }
+
+  cudaStream_t create_stream(bool urgent) override {
+    const relaxed_capture relaxed;
+    int least = 0;
+    int greatest = 0;
+    require(cudaDeviceGetStreamPriorityRange(&least, &greatest),
+            "cudaDeviceGetStreamPriorityRange");
+    cudaStream_t stream = nullptr;
+    require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : 0),
+            "cudaStreamCreateWithPriority");
+    return stream;
+  }
+
+  void destroy(cudaStream_t stream) override {
+    require(cudaStreamDestroy(stream), "cudaStreamDestroy");
+  }
+
+  int device_of(cudaStream_t stream) override {
+    if (devices_.size() == 1) {
+      return 0;
+    }
+    if (is_default_stream(stream)) {
+      return current_device();
+    }
+    CUcontext owner = nullptr;
+    CUdevice device = 0;
+    require(driver_.stream_context(stream, &owner), "cuStreamGetCtx");
+    require(driver_.push_context(owner), "cuCtxPushCurrent");
+    const CUresult status = driver_.context_device(&device);
+    driver_.pop_context(&owner);
+    require(status, "cuCtxGetDevice");
+    return device;
+  }
+
+  bool is_capturing(cudaStream_t stream) override {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    require(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  bool done(cudaStream_t stream) override {
+    const relaxed_capture relaxed;
+    return has_ended(cudaStreamQuery(stream), "cudaStreamQuery");
+  }
+
+  void synchronize(cudaStream_t stream) override {
+    const relaxed_capture relaxed;
+    require(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+  }
+
+  void wait(cudaStream_t stream, cudaEvent_t event) override {
+    require(cudaStreamWaitEvent(stream, event), "cudaStreamWaitEvent");
+  }
+
+  cudaEvent_t create_event(bool timed) override {
+    cudaEvent_t event = nullptr;
+    require(cudaEventCreateWithFlags(&event, flag_if(!timed, cudaEventDisableTiming)),
+            "cudaEventCreate");
+    return event;
+  }
+
+  void destroy(cudaEvent_t event) override { require(cudaEventDestroy(event), "cudaEventDestroy"); }
+
+  void record(cudaEvent_t event, cudaStream_t stream) override {
+    require(cudaEventRecord(event, stream), "cudaEventRecord");
+  }
+
+  bool record_device(cudaEvent_t event) override {
+    if (driver_.record_context == nullptr) {
+      return false;
+    }
+    // Recording would spoil a capture. This fails harmlessly for those that CUDA lets us see.
+    static_cast<void>(is_capturing(cudaStreamLegacy));
+    const relaxed_capture relaxed;
+    CUcontext current = nullptr;
+    require(driver_.current_context(&current), "cuCtxGetCurrent");
+    require(driver_.record_context(current, event), "cuCtxRecordEvent");
+    return true;
+  }
+
+  bool done(cudaEvent_t event) override {
+    const relaxed_capture relaxed;
+    return has_ended(cudaEventQuery(event), "cudaEventQuery");
+  }
+
+  void synchronize(cudaEvent_t event) override {
+    const relaxed_capture relaxed;
+    require(cudaEventSynchronize(event), "cudaEventSynchronize");
+  }
+
+  double seconds_between(cudaEvent_t start, cudaEvent_t end) override {
+    float milliseconds = 0;
+    require(cudaEventElapsedTime(&milliseconds, start, end), "cudaEventElapsedTime");
+    return milliseconds / 1e3;
+  }
+
+  void copy(const void* src, void* dst, std::size_t bytes, cudaStream_t stream) override {
+    const relaxed_capture relaxed;
+    require(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDefault, stream), "cudaMemcpyAsync");
+  }
+
+  bool try_copy_and_wait(const void* src, void* dst, std::size_t bytes) override {
+    const relaxed_capture relaxed;
+    cudaError_t status = cudaStreamSynchronize(cudaStreamLegacy);
+    if (status == cudaSuccess) [[likely]] {
+      status = cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDefault, cudaStreamLegacy);
+    }
+    if (status == cudaSuccess) [[likely]] {
+      status = cudaStreamSynchronize(cudaStreamLegacy);
+    }
+    if (status == cudaErrorInvalidValue) {
+      static_cast<void>(cudaGetLastError());
+    } else if (status != cudaSuccess) {
+      require(status, "cudaMemcpyAsync");
+    }
+    return status == cudaSuccess;
+  }
+
+  void copy_rows(const piece& rows, cudaStream_t stream) override {
+    const axis& along = rows.strided->axes().front();
+    require(cudaMemcpy2DAsync(rows.dst, static_cast<std::size_t>(along.dst_stride), rows.src,
+                              static_cast<std::size_t>(along.src_stride),
+                              static_cast<std::size_t>(rows.strided->run),
+                              static_cast<std::size_t>(along.extent), cudaMemcpyDefault, stream),
+            "cudaMemcpy2DAsync");
+  }
+
+  void copy_block(const array_block& block, side array_side, cudaStream_t stream) override {
+    cudaMemcpy3DParms request{};
+    const bool reads = array_side == side::src;
+    (reads ? request.srcArray : request.dstArray) = block.array;
+    (reads ? request.srcPos : request.dstPos) = block.origin;
+    (reads ? request.dstPtr : request.srcPtr) = block.memory;
+    request.extent = block.extent;
+    request.kind = cudaMemcpyDefault;
+    const relaxed_capture relaxed;
+    require(cudaMemcpy3DAsync(&request, stream), "cudaMemcpy3DAsync");
+  }
+
+  void copy_strided(const piece& part, cudaStream_t stream) override {
+    launch_strided_copy(part, stream);
+  }
+
+  void copy_segments(std::span<const piece> segments, cudaStream_t stream) override {
+    launch_segment_copy(segments, stream);
+  }
+
+  void fill(std::byte* dst, const shape& form, std::span<const std::byte> value,
+            cudaStream_t stream) override {
+    launch_fill(dst, form, value, stream);
+  }
+
+  void add(const addition& sum, cudaStream_t stream) override { launch_add(sum, stream); }
+
+  void matmul(const matrix_product& product, cudaStream_t stream) override {
+    if (product.kernel == matmul_kernel::tuned) {
+      launch_tuned_matmul(product, properties(current_device()).multiprocessors, stream);
+    } else {
+      launch_simple_matmul(product, stream);
+    }
+  }
+
+  cudaArray_t create_array(const cudaChannelFormatDesc& format, cudaExtent extent,
+                           bool for_surfaces) override {
+    const relaxed_capture relaxed;
+    cudaArray_t array = nullptr;
+    require(cudaMalloc3DArray(&array, &format, extent,
+                              flag_if(for_surfaces, cudaArraySurfaceLoadStore)),
+            "cudaMalloc3DArray");
+    return array;
+  }
+
+  void destroy(cudaArray_t array) override {
+    const relaxed_capture relaxed;
+    require(cudaFreeArray(array), "cudaFreeArray");
+  }
+
+  cudaTextureObject_t create_texture(const cudaResourceDesc& source,
+                                     const cudaTextureDesc& sampling) override {
+    const relaxed_capture relaxed;
+    cudaTextureObject_t texture = 0;
+    require(cudaCreateTextureObject(&texture, &source, &sampling, nullptr),
+            "cudaCreateTextureObject");
+    return texture;
+  }
+
+  void destroy_texture(cudaTextureObject_t texture) override {
+    const relaxed_capture relaxed;
+    require(cudaDestroyTextureObject(texture), "cudaDestroyTextureObject");
+  }
+
+  cudaSurfaceObject_t create_surface(cudaArray_t array) override {
+    const relaxed_capture relaxed;
+    cudaResourceDesc source{};
+    source.resType = cudaResourceTypeArray;
+    source.res.array.array = array;
+    cudaSurfaceObject_t surface = 0;
+    require(cudaCreateSurfaceObject(&surface, &source), "cudaCreateSurfaceObject");
+    return surface;
+  }
+
+  void destroy_surface(cudaSurfaceObject_t surface) override {
+    const relaxed_capture relaxed;
+    require(cudaDestroySurfaceObject(surface), "cudaDestroySurfaceObject");
+  }
+
+ private:
+  struct device_state {
+    std::mutex mutex;
+    std::optional<device_properties> properties;
+    /// ferry's own, so that its retention and `trim` leave the program's default pool alone.
+    cudaMemPool_t pool = nullptr;
+    std::uint64_t pool_context = 0;
+  };
+
+  device_state& state_of(int device) { return devices_.at(static_cast<std::size_t>(device)); }
+
+  cudaMemPool_t pool_of(int device, bool create) {
+    device_state& state = state_of(device);
+    const std::uint64_t context = context_id(device);
+    const std::scoped_lock lock(state.mutex);
+    if (state.pool_context != context) {
+      state.pool = nullptr;
+      state.pool_context = context;
+    }
+    if (state.pool == nullptr && create) {
+      cudaMemPoolProps wanted{};
+      wanted.allocType = cudaMemAllocationTypePinned;
+      wanted.location.type = cudaMemLocationTypeDevice;
+      wanted.location.id = device;
+      require(cudaMemPoolCreate(&state.pool, &wanted), "cudaMemPoolCreate");
+      std::uint64_t retention = pool_retention;
+      require(cudaMemPoolSetAttribute(state.pool, cudaMemPoolAttrReleaseThreshold, &retention),
+              "cudaMemPoolSetAttribute");
+      // Otherwise CUDA may make one stream wait for another, to reuse a block freed there.
+      int allowed = 0;
+      require(
+          cudaMemPoolSetAttribute(state.pool, cudaMemPoolReuseAllowInternalDependencies, &allowed),
+          "cudaMemPoolSetAttribute");
+    }
+    return state.pool;
+  }
+
+  driver_table driver_;
+  std::vector<device_state> devices_;
+};
+
+}  // namespace
+
+std::unique_ptr<backend> make_cuda_backend() {
+  int count = 0;
+  require(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
+  require(count > 0 ? cudaSuccess : cudaErrorNoDevice, "cudaGetDeviceCount");
+  return std::make_unique<cuda_backend>(count);
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,108 @@
+#include "backend/handles.hpp"
+
+#include <ferry/error.hpp>
+#include <ferry/event.hpp>
+#include <ferry/stream.hpp>
+
+#include <map>
+#include <mutex>
+
+namespace ferry {
+namespace detail {
+namespace {
+
+/// The streams of living `ferry::stream` objects.
+class stream_directory {
+ public:
+  static stream_directory& get() {
+    static auto* const directory = new stream_directory();
+    return *directory;
+  }
+
+  void add(const std::shared_ptr<owned_stream>& stream) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(streams_, [](const auto& entry) { return entry.second.expired(); });
+    streams_[stream->get()] = stream;
+  }
+
+  std::shared_ptr<owned_stream> find(cudaStream_t handle) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = streams_.find(handle);
+    return found == streams_.end() ? nullptr : found->second.lock();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<cudaStream_t, std::weak_ptr<owned_stream>> streams_;
+};
+
+struct stream_share final : resource {
+  std::shared_ptr<owned_stream> stream = std::make_shared<owned_stream>();
+};
+
+cudaEvent_t handle_of(const event& marker) {
+  if (marker.get() == nullptr) {
+    throw invalid_argument("ferry::event: this event was moved from; make a new one");
+  }
+  return marker.get();
+}
+
+}  // namespace
+
+std::unique_ptr<owned_event> mark_end_of(cudaStream_t stream) {
+  backend& gpu = active_backend();
+  const device_scope scope(gpu.device_of(stream));
+  auto end = std::make_unique<owned_event>();
+  gpu.record(end->get(), stream);
+  return end;
+}
+
+std::shared_ptr<owned_stream> share_stream(cudaStream_t stream) {
+  return stream_directory::get().find(stream);
+}
+
+}  // namespace detail
+
+using detail::active_backend;
+using detail::handle_of;
+
+void stream_ref::synchronize() const { active_backend().synchronize(handle_); }
+
+bool stream_ref::done() const { return active_backend().done(handle_); }
+
+void stream_ref::wait(const event& marker) const {
+  active_backend().wait(handle_, handle_of(marker));
+}
+
+stream::stream(device_id device) {
+  const detail::device_scope scope(device.get());
+  auto share = std::make_unique<detail::stream_share>();
+  detail::stream_directory::get().add(share->stream);
+  cudaStream_t handle = share->stream->get();
+  stream_ = {{handle, device}, std::move(share)};
+}
+
+event::event(device_id device) {
+  const detail::device_scope scope(device.get());
+  auto owner = std::make_unique<detail::owned_event>(true);
+  cudaEvent_t handle = owner->get();
+  event_ = {{handle, device}, std::move(owner)};
+}
+
+void event::record(stream_ref stream) {
+  cudaEvent_t handle = handle_of(*this);
+  const detail::device_scope scope(device().get());
+  active_backend().record(handle, stream.get());
+}
+
+void event::synchronize() const { active_backend().synchronize(handle_of(*this)); }
+
+bool event::done() const { return active_backend().done(handle_of(*this)); }
+
+std::chrono::duration<double> event::since(const event& start) const {
+  start.synchronize();
+  synchronize();
+  return std::chrono::duration<double>(active_backend().seconds_between(start.get(), get()));
+}
+
+}  // namespace ferry

@@ -1,0 +1,111 @@
+#include "backend/host/address_space.hpp"
+
+#include "backend/status.hpp"
+
+#include <sys/mman.h>
+
+namespace ferry::detail {
+
+void* address_space::allocate(memory_kind kind, int device, std::size_t bytes, bool ordered) {
+  const std::scoped_lock lock(mutex_);
+  if (bytes > device_capacity - (kind == memory_kind::device ? count_bytes(device, false) : 0)) {
+    throw_status(cudaErrorMemoryAllocation, "ferry: host back end");
+  }
+  allocation made{.kind = kind, .device = device, .bytes = bytes, .ordered = ordered};
+  made.addresses = page_mapping(round_up(bytes, device_frame_bytes));
+  if (kind == memory_kind::device) {
+    mprotect(made.addresses.data(), made.addresses.size(), PROT_NONE);
+    made.contents = page_mapping(bytes);
+  }
+  std::byte* data = made.addresses.data();
+  allocations_.emplace(data, std::move(made));
+  return data;
+}
+
+void address_space::release(void* data) { erase(data, false); }
+
+void address_space::register_host(void* data, std::size_t bytes, int device, bool read_only) {
+  const std::scoped_lock lock(mutex_);
+  const auto* begin = static_cast<const std::byte*>(data);
+  if (meeting(begin, begin + bytes) != allocations_.end()) {
+    throw_status(cudaErrorHostMemoryAlreadyRegistered, "ferry: host back end");
+  }
+  allocations_.emplace(begin, allocation{.device = device, .bytes = bytes, .read_only = read_only});
+}
+
+void address_space::unregister_host(void* data) { erase(data, true); }
+
+void address_space::forget_device(int device) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(allocations_,
+                [device](const auto& entry) { return entry.second.device == device; });
+}
+
+pointer_info address_space::locate(const void* address) const {
+  const std::scoped_lock lock(mutex_);
+  const auto* byte = static_cast<const std::byte*>(address);
+  const auto found = meeting(byte, byte + 1);
+  if (found == allocations_.end()) {
+    return {};
+  }
+  const auto& [begin, held] = *found;
+  return {held.kind, held.device, begin, held.bytes, erase_pointer(address)};
+}
+
+std::size_t address_space::bytes_on(int device, bool ordered_only) const {
+  const std::scoped_lock lock(mutex_);
+  return count_bytes(device, ordered_only);
+}
+
+std::byte* address_space::reveal(const piece& part, side which, int accessor) const {
+  const std::scoped_lock lock(mutex_);
+  std::byte* base = erase_pointer(part.address(which));
+  const reach touched = reach_of(part, which);
+  const auto found = meeting(base + touched.low, base + touched.high);
+  if (found == allocations_.end() && accessor == dma) {
+    return base;
+  }
+  if (found != allocations_.end()) {
+    const auto& [begin, held] = *found;
+    const bool on_device = held.kind == memory_kind::device;
+    if (base + touched.low >= begin && base + touched.high <= begin + held.bytes &&
+        !(held.read_only && which == side::dst) &&
+        (!on_device || accessor == dma || accessor == held.device)) {
+      return on_device ? held.contents.data() + (base - begin) : base;
+    }
+  }
+  throw_status(accessor == dma ? cudaErrorInvalidValue : cudaErrorIllegalAddress,
+               "ferry: host back end");
+}
+
+address_space::table::const_iterator address_space::meeting(const std::byte* begin,
+                                                            const std::byte* end) const {
+  const auto after = allocations_.upper_bound(begin);
+  if (after != allocations_.begin()) {
+    if (const auto before = std::prev(after); before->first + before->second.bytes > begin) {
+      return before;
+    }
+  }
+  return after != allocations_.end() && after->first < end ? after : allocations_.end();
+}
+
+std::size_t address_space::count_bytes(int device, bool ordered_only) const {
+  std::size_t bytes = 0;
+  for (const auto& [begin, held] : allocations_) {
+    const bool counts = held.kind == memory_kind::device && held.device == device &&
+                        (held.ordered || !ordered_only);
+    bytes += counts ? held.bytes : 0;
+  }
+  return bytes;
+}
+
+void address_space::erase(void* data, bool registration) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = allocations_.find(static_cast<const std::byte*>(data));
+  if (found == allocations_.end() || (found->second.addresses.data() == nullptr) != registration) {
+    throw_status(cudaErrorInvalidValue, "ferry: host back end");
+  }
+  allocations_.erase(found);
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "backend/backend.hpp"
+#include "system/pages.hpp"
+
+#include <map>
+#include <mutex>
+
+namespace ferry::detail {
+
+/// The memory that the simulated driver knows. A device address is unreadable: its bytes live
+/// elsewhere, so a stray dereference crashes as it would beside a GPU.
+class address_space {
+ public:
+  static constexpr std::size_t device_capacity = 16 * gib;
+
+  void* allocate(memory_kind kind, int device, std::size_t bytes, bool ordered = false);
+  void release(void* data);
+  void register_host(void* data, std::size_t bytes, int device, bool read_only);
+  void unregister_host(void* data);
+  void forget_device(int device);
+
+  [[nodiscard]] pointer_info locate(const void* address) const;
+  [[nodiscard]] std::size_t bytes_on(int device, bool ordered_only) const;
+
+  /// Who touches the memory: DMA, or else a kernel of that device.
+  static constexpr int dma = -1;
+
+  /// Where the CPU finds the bytes of one side of a piece.
+  ///
+  /// @throws cuda_error for an access that CUDA would refuse or fault on.
+  [[nodiscard]] std::byte* reveal(const piece& part, side which, int accessor) const;
+
+ private:
+  struct allocation {
+    memory_kind kind = memory_kind::pinned;
+    int device = 0;
+    std::size_t bytes = 0;
+    bool ordered = false;
+    bool read_only = false;
+    /// Empty for a registration.
+    page_mapping addresses = {};
+    /// Of device memory.
+    page_mapping contents = {};
+  };
+  using table = std::map<const std::byte*, allocation>;
+
+  /// The first allocation that meets [begin, end).
+  [[nodiscard]] table::const_iterator meeting(const std::byte* begin, const std::byte* end) const;
+  [[nodiscard]] std::size_t count_bytes(int device, bool ordered_only) const;
+  void erase(void* data, bool registration);
+
+  mutable std::mutex mutex_;
+  table allocations_;
+};
+
+}  // namespace ferry::detail
