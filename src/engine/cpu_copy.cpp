@@ -1,0 +1,167 @@
+#include "engine/cpu_copy.hpp"
+
+#include "engine/tuning.hpp"
+#include "memory/workers.hpp"
+#include "system/pages.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+namespace ferry::detail {
+namespace {
+
+using row_copier = void (*)(const std::byte* src, std::byte* dst, axis along, std::size_t run,
+                            stores kind) noexcept;
+
+/// How many rows ahead to prefetch, to have as many lines on the way as a contiguous copy does.
+std::ptrdiff_t rows_ahead(std::ptrdiff_t stride, std::size_t run) {
+  const auto fetched_per_row = std::min(std::abs(stride), static_cast<std::ptrdiff_t>(run) + 64);
+  return contiguous_prefetch / std::max<std::ptrdiff_t>(fetched_per_row, 1) + 1;
+}
+
+/// With the length known, each `memcpy` is one or two moves.
+template <std::size_t Run>
+void copy_short_rows(const std::byte* src, std::byte* dst, axis along, std::size_t /*run*/,
+                     stores /*kind*/) noexcept {
+  constexpr std::ptrdiff_t rows_per_prefetch = Run >= 16 ? 1 : 4;
+  const std::ptrdiff_t src_ahead = rows_ahead(along.src_stride, Run) * along.src_stride;
+  const std::ptrdiff_t dst_ahead = rows_ahead(along.dst_stride, Run) * along.dst_stride;
+  std::ptrdiff_t row = 0;
+  const auto copy_row = [&] {
+    std::memcpy(dst + row * along.dst_stride, src + row * along.src_stride, Run);
+    ++row;
+  };
+  while (row + rows_per_prefetch <= along.extent) {
+    __builtin_prefetch(src + row * along.src_stride + src_ahead, 0);
+    __builtin_prefetch(dst + row * along.dst_stride + dst_ahead, 1);
+    for (std::ptrdiff_t step = 0; step < rows_per_prefetch; ++step) {
+      copy_row();
+    }
+  }
+  while (row < along.extent) {
+    copy_row();
+  }
+}
+
+void copy_any_rows(const std::byte* src, std::byte* dst, axis along, std::size_t run,
+                   stores kind) noexcept {
+  const std::ptrdiff_t ahead = run > 4 * contiguous_prefetch
+                                   ? contiguous_prefetch
+                                   : rows_ahead(along.src_stride, run) * along.src_stride;
+  const std::ptrdiff_t dst_ahead = rows_ahead(along.dst_stride, run) * along.dst_stride;
+  const vector_unit& unit = vector_units().front();
+  for (std::ptrdiff_t row = 0; row < along.extent; ++row) {
+    // The partial lines at a row's ends must be fetched even for streaming stores.
+    std::byte* later = dst + row * along.dst_stride + dst_ahead;
+    for (const std::byte* edge : {later, later + run}) {
+      if (reinterpret_cast<std::uintptr_t>(edge) % 64 != 0) {
+        __builtin_prefetch(edge, 1);
+      }
+    }
+    unit.copy(src + row * along.src_stride, dst + row * along.dst_stride, run, kind, ahead);
+  }
+}
+
+row_copier row_copier_for(std::ptrdiff_t run) {
+  switch (run) {
+    case 1: return copy_short_rows<1>;
+    case 2: return copy_short_rows<2>;
+    case 3: return copy_short_rows<3>;
+    case 4: return copy_short_rows<4>;
+    case 8: return copy_short_rows<8>;
+    case 12: return copy_short_rows<12>;
+    case 16: return copy_short_rows<16>;
+    case 32: return copy_short_rows<32>;
+    case 64: return copy_short_rows<64>;
+    default: return copy_any_rows;
+  }
+}
+
+}  // namespace
+
+void copy_piece(const piece& part, stores kind) noexcept {
+  if (part.strided == nullptr) {
+    vector_units().front().copy(part.src, part.dst, static_cast<std::size_t>(part.bytes), kind,
+                                contiguous_prefetch);
+    return;
+  }
+  const std::span<const axis> axes = part.strided->axes();
+  const auto run = static_cast<std::size_t>(part.strided->run);
+  const row_copier copy_rows = row_copier_for(part.strided->run);
+  const axis inner = axes.back();
+  // In a transposition, strips of the inner axis reuse each source line while it is cached.
+  const bool transposes = axes.size() > 1 && axes[axes.size() - 2].src_stride != 0 &&
+                          std::abs(inner.src_stride) > std::abs(axes[axes.size() - 2].src_stride);
+  const std::ptrdiff_t strip = transposes ? 64 : inner.extent;
+  for (std::ptrdiff_t first = 0; first < inner.extent; first += strip) {
+    const axis along{std::min(strip, inner.extent - first), inner.src_stride, inner.dst_stride};
+    for_each_offset(
+        axes.first(axes.size() - 1),
+        [&](std::ptrdiff_t from, std::ptrdiff_t to) {
+          copy_rows(part.src + from, part.dst + to, along, run, kind);
+        },
+        first * inner.src_stride, first * inner.dst_stride);
+  }
+}
+
+void copy_with_workers(std::span<const piece> pieces, int device) {
+  const tuning& limits = current_tuning();
+  const leg reader(pieces, side::src, side::dst, true);
+  const std::ptrdiff_t bytes = reader.bytes();
+  if (bytes <= 2 * limits.largest_task) {
+    std::ranges::for_each(pieces, [](const piece& part) { copy_piece(part, stores::cached); });
+    return;
+  }
+  prefault_destinations(pieces, device);
+  const leg writer(pieces, side::dst, side::dst, true);
+  const stores kind =
+      bytes >= limits.smallest_streamed_destination ? stores::streaming : stores::cached;
+  const auto move = [](const leg& half, byte_range range, std::byte* wire, stores how) {
+    half.for_each_piece(range, wire, [how](const piece& part) { copy_piece(part, how); });
+  };
+  worker_pool& workers = workers_for(device);
+  const auto tasks = static_cast<std::size_t>(divide_up(bytes, limits.largest_task));
+  workers.for_each(tasks, workers.threads(), [&](std::size_t task) {
+    const std::ptrdiff_t first = static_cast<std::ptrdiff_t>(task) * limits.largest_task;
+    const byte_range range{first, std::min(limits.largest_task, bytes - first)};
+    if (writer.dense() != nullptr) {
+      move(reader, range, writer.dense() + first, kind);
+    } else if (reader.dense() != nullptr) {
+      move(writer, range, reader.dense() + first, kind);
+    } else {
+      thread_local std::vector<std::byte> wire;
+      wire.resize(static_cast<std::size_t>(limits.largest_task));
+      move(reader, range, wire.data(), stores::cached);
+      move(writer, range, wire.data(), kind);
+    }
+    store_fence();
+  });
+}
+
+void prefault_destinations(std::span<const piece> pieces, int device) {
+  for (const piece& part : pieces) {
+    const auto bytes = static_cast<std::size_t>(part.bytes);
+    if (part.bytes < current_tuning().smallest_prefaulted) {
+      continue;
+    }
+    const reach touched = reach_of(part, side::dst);
+    std::byte* begin = part.dst + touched.low;
+    // The gaps of a sparse destination are not ours to give memory to.
+    if (touched.high - touched.low != part.bytes || !is_mostly_untouched(begin, bytes)) {
+      continue;
+    }
+    // Tasks end on huge-page boundaries: two threads that fault one huge page each clear their own.
+    const std::size_t lead = reinterpret_cast<std::uintptr_t>(begin) % huge_page_bytes;
+    worker_pool& workers = workers_for(device);
+    workers.for_each(divide_up(lead + bytes, huge_page_bytes), workers.threads(),
+                     [&](std::size_t task) {
+                       const std::size_t first = std::max(task * huge_page_bytes, lead) - lead;
+                       const std::size_t end = std::min((task + 1) * huge_page_bytes - lead, bytes);
+                       populate(begin + first, end - first);
+                     });
+  }
+}
+
+}  // namespace ferry::detail

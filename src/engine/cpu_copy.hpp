@@ -1,0 +1,33 @@
+#pragma once
+
+#include "engine/ends.hpp"
+#include "plan/leg.hpp"
+
+#include <span>
+#include <utility>
+
+namespace ferry::detail {
+
+/// Copies host memory on this thread. Streaming stores are left for the caller to fence.
+void copy_piece(const piece& part, stores kind) noexcept;
+
+/// Copies between host memories, with the workers next to `device`.
+void copy_with_workers(std::span<const piece> pieces, int device);
+
+/// Faults in large destinations that were never touched, on the workers next to `device`.
+void prefault_destinations(std::span<const piece> pieces, int device);
+
+/// Host memory in any shape.
+class host_memory_end final : public host_end {
+ public:
+  explicit host_memory_end(leg memory) : memory_(std::move(memory)) {}
+
+  void move(byte_range range, std::byte* wire, stores kind) const override {
+    memory_.for_each_piece(range, wire, [kind](const piece& part) { copy_piece(part, kind); });
+  }
+
+ private:
+  leg memory_;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "plan/route.hpp"
+#include "system/settings.hpp"
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace ferry::detail {
+
+[[nodiscard]] inline bool logging() { return current_settings().log; }
+
+[[nodiscard]] std::string name_of(const place& memory);
+
+/// Prints the route that some pieces take. Call it only when `logging()`.
+void log_route(std::string_view how, std::string_view src, std::string_view dst,
+               std::span<const piece> pieces);
+
+}  // namespace ferry::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "backend/backend.hpp"
+#include "plan/route.hpp"
+
+#include <ferry/copy.hpp>
+
+#include <functional>
+#include <string_view>
+
+namespace ferry::detail {
+
+/// Keeps one call's promises about its stream: it starts after the work queued there, later work
+/// sees its result, and it returns only when as much has ended as the caller asked for.
+class operation {
+ public:
+  operation(cudaStream_t stream, completion until);
+  operation(const operation&) = delete;
+  operation& operator=(const operation&) = delete;
+  /// After a failure, waits for what was queued, which may be using the caller's memory.
+  ~operation();
+
+  [[nodiscard]] backend& gpu() const noexcept { return gpu_; }
+  [[nodiscard]] bool capturing() const noexcept { return capturing_; }
+
+  /// Call it for all the memory before anything is written.
+  ///
+  /// @throws invalid_argument under capture, for memory that a graph cannot use.
+  void involve(const place& memory);
+
+  /// @throws invalid_argument under capture, saying that `what` cannot be captured.
+  void refuse_capture(std::string_view what) const;
+
+  /// Waits for the stream, after which the CPU and other streams may touch the memory.
+  void drain();
+
+  /// The stream, for DMA, which any device's stream can do.
+  [[nodiscard]] cudaStream_t stream_for_dma() noexcept;
+
+  /// Calls `queue` with `device` current, and a stream of it that is ordered as the caller's.
+  void on_device(int device, const std::function<void(cudaStream_t)>& queue);
+
+  [[nodiscard]] transfer finish();
+
+  /// `on_device` and `finish`, for a call that is one kernel. A graph can replay that.
+  void run_kernel(int device, const std::function<void(cudaStream_t)>& queue);
+
+  /// Ends the call without any wait.
+  void leave_running() noexcept { queued_ = false; }
+
+ private:
+  backend& gpu_ = active_backend();
+  cudaStream_t stream_;
+  completion until_;
+  bool capturing_;
+  bool host_may_touch_ = false;
+  bool drained_ = false;
+  bool queued_ = false;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "plan/route.hpp"
+#include "system/byte_size.hpp"
+
+#include <cstddef>
+
+namespace ferry::detail {
+
+/// Where the engine changes method. docs/performance.md says what these were measured on.
+struct tuning {
+  /// Smaller dense copies go straight to the driver, which is done before a worker would wake.
+  std::ptrdiff_t smallest_staged = 1 * mib;
+
+  /// What one thread packs at a time. Powers of two.
+  std::ptrdiff_t smallest_task = 32 * kib;
+  std::ptrdiff_t largest_task = 256 * kib;
+  /// A copy wakes one more thread for each of these.
+  std::ptrdiff_t bytes_per_thread = 128 * kib;
+
+  /// The most of the ring that one copy uses. An upload's should stay in the last-level cache. A
+  /// download's must outlast the workers' own caches, or DMA has to take each line from them.
+  std::ptrdiff_t upload_window = 32 * mib;
+  std::ptrdiff_t download_window = 64 * mib;
+  /// What one DMA moves.
+  std::ptrdiff_t shortest_run = 512 * kib;
+  std::ptrdiff_t longest_run = 8 * mib;
+  int runs_in_flight = 3;
+
+  /// DMA reads the last-level cache faster than memory, but a worker's own cache at half the speed.
+  /// So an upload packs with cached stores only in its middle, where the link lags behind the
+  /// workers, and only if it has threads enough, since each is slower that way.
+  std::ptrdiff_t streamed_head = 8 * mib;
+  std::ptrdiff_t streamed_tail = 24 * mib;
+  std::ptrdiff_t smallest_cached_upload = 64 * mib;
+  int fewest_threads_for_cached_upload = 10;
+  /// A smaller destination may well be read from the cache next.
+  std::ptrdiff_t smallest_streamed_destination = 1 * mib;
+  std::ptrdiff_t smallest_prefaulted = 8 * mib;
+
+  /// Shorter contiguous pieces share a kernel launch instead of getting a DMA each.
+  std::ptrdiff_t shortest_dma = 2 * mib;
+  /// Narrower rows cross the link by a kernel.
+  std::ptrdiff_t narrowest_dma_row = 64;
+  route_limits pinned{.shortest_direct_read = 4, .shortest_direct_write = 64};
+
+  /// One chunk of a streamed computation, over all its operands.
+  std::ptrdiff_t smallest_chunk = 4 * mib;
+  std::ptrdiff_t largest_chunk = 192 * mib;
+};
+
+/// Tests shrink these, while no copy runs, to reach every path with little data.
+[[nodiscard]] inline tuning& current_tuning() noexcept {
+  static tuning active;
+  return active;
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,225 @@
+#include "backend/handles.hpp"
+#include "memory/fence.hpp"
+#include "memory/pinned_cache.hpp"
+#include "system/pages.hpp"
+
+#include <ferry/detail/buffer.hpp>
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
+
+#include <new>
+#include <thread>
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::align_val_t host_alignment{256};
+
+/// The stream that an array is ordered by, if any.
+class ordering {
+ public:
+  explicit ordering(cudaStream_t stream)
+      : stream_(stream), share_(stream == nullptr ? nullptr : share_stream(stream)) {}
+
+  [[nodiscard]] cudaStream_t stream() const noexcept {
+    // On another thread the handle names another stream. The legacy one follows them all.
+    const bool renamed = stream_ == cudaStreamPerThread && thread_ != std::this_thread::get_id();
+    return renamed ? cudaStreamLegacy : stream_;
+  }
+
+ private:
+  cudaStream_t stream_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  /// A `ferry::stream` may then be destroyed before its arrays.
+  std::shared_ptr<owned_stream> share_;
+};
+
+class host_memory final : public resource {
+ public:
+  explicit host_memory(std::size_t bytes) {
+    if (bytes >= huge_page_bytes) {
+      pages_ = page_mapping(bytes);
+    } else {
+      small_ = ::operator new(bytes, host_alignment, std::nothrow);
+      if (small_ == nullptr) {
+        throw out_of_memory(fmt::format("ferry: no host memory is left for {} bytes", bytes));
+      }
+    }
+  }
+  ~host_memory() override { ::operator delete(small_, host_alignment); }
+
+  [[nodiscard]] void* data() const noexcept { return small_ != nullptr ? small_ : pages_.data(); }
+
+ private:
+  page_mapping pages_;
+  void* small_ = nullptr;
+};
+
+class pinned_memory final : public resource {
+ public:
+  pinned_memory(std::size_t bytes, const buffer_options& options)
+      : order_(options.stream), block_(pinned_cache::get().take(bytes, options.flags)) {}
+  ~pinned_memory() override {
+    // After a reset the stream is gone, but another device may still be using the block.
+    const context home = block_->home();
+    if (!home.alive() || !home.clean_up([this](backend&) { give_back(order_.stream()); })) {
+      give_back(nullptr);
+    }
+  }
+
+  [[nodiscard]] void* data() const noexcept { return block_->data(); }
+
+ private:
+  void give_back(cudaStream_t stream) noexcept {
+    pinned_cache::get().give_back(std::move(block_), stream);
+  }
+
+  ordering order_;
+  std::unique_ptr<pinned_block> block_;
+};
+
+/// Device or managed memory.
+class gpu_memory final : public resource {
+ public:
+  gpu_memory(memory_kind kind, std::size_t bytes, const buffer_options& options)
+      : kind_(kind),
+        bytes_(bytes),
+        allocator_(options.allocator),
+        order_(options.stream),
+        home_(context::current()) {
+    backend& gpu = active_backend();
+    const device_properties& device = gpu.properties(home_.device());
+    if (kind == memory_kind::managed && !device.has_managed_memory) {
+      throw invalid_argument(fmt::format(
+          "ferry: device {} ({}) has no managed memory; use a device_array and ferry::copy",
+          home_.device(), device.name));
+    }
+    pooled_ = kind == memory_kind::device && options.stream != nullptr && device.has_pools;
+    data_ = allocator_ != nullptr ? from_allocator() : from_cuda();
+  }
+
+  ~gpu_memory() override {
+    home_.clean_up([this](backend& gpu) {
+      if (order_.stream() == nullptr && (allocator_ != nullptr || gpu.device_count() > 1)) {
+        // cudaFree waits for its own device alone, and an allocator for nothing.
+        wait_for_all_work();
+      }
+      if (allocator_ != nullptr) {
+        allocator_->deallocate(data_, bytes_, allocator_stream());
+      } else if (pooled_) {
+        gpu.release_ordered(data_, order_.stream());
+      } else {
+        gpu.release(kind_, data_);
+      }
+    });
+  }
+
+  [[nodiscard]] void* data() const noexcept { return data_; }
+
+ private:
+  [[nodiscard]] cudaStream_t allocator_stream() const noexcept {
+    return order_.stream() != nullptr ? order_.stream() : cudaStreamLegacy;
+  }
+
+  [[nodiscard]] void* from_allocator() const {
+    void* data = allocator_->allocate(bytes_, allocator_stream());
+    if (data == nullptr) {
+      throw out_of_memory(
+          fmt::format("ferry: the device_allocator returned null for {} bytes", bytes_));
+    }
+    if (order_.stream() == nullptr) {
+      try {
+        active_backend().synchronize(allocator_stream());
+      } catch (...) {
+        allocator_->deallocate(data, bytes_, allocator_stream());
+        throw;
+      }
+    }
+    return data;
+  }
+
+  [[nodiscard]] void* from_cuda() const {
+    backend& gpu = active_backend();
+    for (bool trimmed = false;; trimmed = true) {
+      try {
+        return pooled_ ? gpu.allocate_ordered(bytes_, order_.stream())
+                       : gpu.allocate(kind_, bytes_, pin_flags::none);
+      } catch (const out_of_memory&) {
+        const std::size_t total = gpu.properties(home_.device()).memory_bytes;
+        if (trimmed || bytes_ > total) {
+          throw out_of_memory(fmt::format(
+              "ferry: device {} cannot allocate {} ({} bytes): {} of its {} are free; free some, "
+              "or work in smaller pieces",
+              home_.device(), format_byte_size(bytes_), bytes_,
+              format_byte_size(gpu.free_device_bytes()), format_byte_size(total)));
+        }
+        // The pool gives up only those blocks whose release the host has seen end.
+        gpu.synchronize_device();
+        gpu.trim_ordered_pool(home_.device());
+      }
+    }
+  }
+
+  memory_kind kind_;
+  std::size_t bytes_;
+  device_allocator* allocator_;
+  ordering order_;
+  context home_;
+  bool pooled_ = false;
+  void* data_ = nullptr;
+};
+
+template <class Memory, class... Args>
+buffer make_buffer(device_id device, Args&&... args) {
+  auto memory = std::make_unique<Memory>(std::forward<Args>(args)...);
+  const buffer_info info{memory->data(), device};
+  return {info, std::move(memory)};
+}
+
+}  // namespace
+
+buffer allocate(memory_kind kind, std::size_t bytes, const buffer_options& options) {
+  if (kind == memory_kind::pageable) {
+    if (options.device) {
+      require_device(options.device->get());
+    }
+    const device_id device = options.device.value_or(device_id());
+    return bytes == 0 ? buffer({nullptr, device}, nullptr)
+                      : make_buffer<host_memory>(device, bytes);
+  }
+  if (has(options.flags, pin_flags::read_only)) {
+    throw invalid_argument(
+        "ferry: an array cannot be pin_flags::read_only; that flag is for a ferry::registration");
+  }
+  backend& gpu = active_backend();
+  const device_id device = options.device
+                               ? *options.device
+                               : device_id(options.stream != nullptr ? gpu.device_of(options.stream)
+                                                                     : gpu.current_device());
+  const device_scope scope(device.get());
+  if (bytes == 0) {
+    return {{nullptr, device}, nullptr};
+  }
+  if (kind != memory_kind::pinned) {
+    return make_buffer<gpu_memory>(device, kind, bytes, options);
+  }
+  buffer pinned = make_buffer<pinned_memory>(device, bytes, options);
+  buffer_info info = *pinned;
+  if (has(options.flags, pin_flags::mapped)) {
+    info.device_data = gpu.locate(info.data).device_address;
+  }
+  return std::move(pinned).as(info);
+}
+
+std::size_t pitch_for(std::size_t row_bytes) {
+  // What cudaMallocPitch gives on every current GPU, and a multiple of their texture alignments.
+  return round_up<std::size_t>(row_bytes, 512);
+}
+
+void throw_not_mapped() {
+  throw invalid_argument(
+      "ferry: this pinned memory has no device address; pin it with ferry::pin_flags::mapped");
+}
+
+}  // namespace ferry::detail

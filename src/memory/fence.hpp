@@ -1,0 +1,39 @@
+#pragma once
+
+#include "backend/handles.hpp"
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+namespace ferry::detail {
+
+/// Passes once the work that was queued when it was made has ended. Memory waits behind one
+/// before it is reused.
+class fence {
+ public:
+  /// Behind every stream of every device.
+  [[nodiscard]] static fence after_all_work();
+  [[nodiscard]] static fence after(cudaStream_t stream);
+
+  /// False where the work could not be recorded, and only `wait` can pass the fence.
+  [[nodiscard]] bool can_poll() const noexcept;
+
+  /// Polls for up to `patience`.
+  [[nodiscard]] bool passes_within(std::chrono::microseconds patience) const;
+
+  void wait() const;
+
+ private:
+  struct point {
+    context home;
+    std::unique_ptr<owned_event> recorded;
+  };
+
+  std::vector<point> points_;
+};
+
+/// Waits for every stream of every device.
+void wait_for_all_work();
+
+}  // namespace ferry::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "backend/context.hpp"
+#include "memory/pinned_budget.hpp"
+#include "system/pages.hpp"
+
+#include <ferry/pin_flags.hpp>
+
+namespace ferry::detail {
+
+/// Pinned memory next to the device that was current when it was made. No GPU work may be using
+/// it when it is destroyed.
+class pinned_block {
+ public:
+  /// Pins as many bytes as `share` holds.
+  pinned_block(budget_share share, pin_flags flags);
+  pinned_block(const pinned_block&) = delete;
+  pinned_block& operator=(const pinned_block&) = delete;
+  ~pinned_block();
+
+  [[nodiscard]] std::byte* data() const noexcept { return data_; }
+  [[nodiscard]] std::size_t size() const noexcept { return share_.bytes(); }
+  [[nodiscard]] pin_flags flags() const noexcept { return flags_; }
+  [[nodiscard]] const context& home() const noexcept { return home_; }
+
+ private:
+  budget_share share_;
+  pin_flags flags_;
+  context home_;
+  /// Empty if CUDA allocated the memory.
+  page_mapping pages_;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace ferry::detail

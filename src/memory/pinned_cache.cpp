@@ -1,0 +1,184 @@
+#include "memory/pinned_cache.hpp"
+
+#include "memory/staging_ring.hpp"
+#include "system/process.hpp"
+
+#include <ferry/error.hpp>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace ferry::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A fence on an idle GPU passes within this.
+constexpr std::chrono::microseconds idle_fence_latency = 100us;
+
+constexpr std::size_t most_cached_blocks = 256;
+
+std::size_t most_cached_bytes() { return std::min(gib, budget_share::limit() / 4); }
+
+std::size_t block_size_for(std::size_t bytes) {
+  return bytes > huge_page_bytes ? round_up(bytes, huge_page_bytes)
+                                 : std::max(std::bit_ceil(bytes), page_bytes());
+}
+
+}  // namespace
+
+pinned_cache& pinned_cache::get() {
+  static auto* const cache = new pinned_cache();
+  return *cache;
+}
+
+std::unique_ptr<pinned_block> pinned_cache::take(std::size_t bytes, pin_flags flags) {
+  const std::size_t size = block_size_for(bytes);
+  if (auto block = reuse(size, flags)) {
+    return block;
+  }
+  shrink_to_bound();
+  budget_share share = make_room(size);
+  try {
+    return std::make_unique<pinned_block>(std::move(share), flags);
+  } catch (const out_of_memory&) {
+    // The system ran out before the budget did.
+    trim();
+    return std::make_unique<pinned_block>(make_room(size), flags);
+  }
+}
+
+std::unique_ptr<pinned_block> pinned_cache::reuse(std::size_t bytes, pin_flags flags) {
+  const context here = context::current();
+  entries chosen;
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto fits = [&](const entry& each) {
+      return each.block->size() == bytes && each.block->flags() == flags &&
+             each.block->home() == here;
+    };
+    const auto oldest = std::ranges::find_if(idle_, fits);
+    if (oldest == idle_.end()) {
+      return nullptr;
+    }
+    chosen.splice(chosen.end(), idle_, oldest);
+  }
+  const fence& last_use = chosen.front().last_use;
+  bool ready = false;
+  attempt([&] {
+    if (last_use.can_poll()) {
+      ready = last_use.passes_within(idle_fence_latency);
+    } else {
+      last_use.wait();
+      ready = true;
+    }
+  });
+  if (ready) {
+    return std::move(chosen.front().block);
+  }
+  // To the back, so that one stalled block does not hide the others of its size.
+  const std::scoped_lock lock(mutex_);
+  idle_.splice(idle_.end(), chosen);
+  return nullptr;
+}
+
+void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t stream) noexcept {
+  if (past_cleanup()) {
+    return;
+  }
+  attempt([&] {
+    fence last_use = stream == nullptr ? fence::after_all_work() : fence::after(stream);
+    const std::scoped_lock lock(mutex_);
+    entry& kept = idle_.emplace_back();
+    kept = {std::move(block), std::move(last_use)};
+  });
+  // Without a fence it is safer lost than unpinned beneath running work.
+  static_cast<void>(block.release());  // NOLINT(bugprone-unused-return-value)
+  attempt([this] { shrink_to_bound(); });
+}
+
+budget_share pinned_cache::make_room(std::size_t bytes) {
+  std::optional<budget_share> share = budget_share::take(bytes);
+  if (!share && bytes <= budget_share::limit()) {
+    trim();
+    share = budget_share::take(bytes);
+    if (!share) {
+      staging_window::release_idle_rings();
+      share = budget_share::take(bytes);
+    }
+  }
+  if (!share) {
+    budget_share::refuse(bytes);
+  }
+  return std::move(*share);
+}
+
+void pinned_cache::trim() {
+  entries doomed;
+  {
+    const std::scoped_lock lock(mutex_);
+    doomed.swap(idle_);
+  }
+  release(doomed);
+}
+
+std::size_t pinned_cache::cached_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  std::size_t bytes = 0;
+  for (const entry& each : idle_) {
+    bytes += each.block->size();
+  }
+  return bytes;
+}
+
+void pinned_cache::release(entries& doomed) {
+  try {
+    for (; !doomed.empty(); doomed.pop_front()) {
+      doomed.front().last_use.wait();
+    }
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    idle_.splice(idle_.begin(), doomed);
+    throw;
+  }
+}
+
+// A block that is still in use is left for a later call, so that this one does not stall.
+void pinned_cache::shrink_to_bound() {
+  const std::size_t bound = most_cached_bytes();
+  entries surplus;
+  {
+    const std::scoped_lock lock(mutex_);
+    std::size_t bytes = 0;
+    std::size_t count = 0;
+    for (auto after = idle_.end(); after != idle_.begin();) {
+      const auto each = std::prev(after);
+      if (count < most_cached_blocks && each->block->size() <= bound - bytes) {
+        bytes += each->block->size();
+        ++count;
+        after = each;
+      } else {
+        surplus.splice(surplus.begin(), idle_, each);
+      }
+    }
+  }
+  entries busy;
+  std::chrono::microseconds patience = idle_fence_latency;
+  for (auto next = surplus.begin(); next != surplus.end();) {
+    const auto each = next++;
+    bool releasable = !each->last_use.can_poll();
+    attempt([&] { releasable = releasable || each->last_use.passes_within(patience); });
+    if (!releasable) {
+      busy.splice(busy.end(), surplus, each);
+      patience = 0us;
+    }
+  }
+  if (!busy.empty()) {
+    const std::scoped_lock lock(mutex_);
+    idle_.splice(idle_.begin(), busy);
+  }
+  release(surplus);
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "memory/fence.hpp"
+#include "memory/pinned_block.hpp"
+
+#include <list>
+#include <memory>
+#include <mutex>
+
+namespace ferry::detail {
+
+/// Keeps released pinned blocks, each behind a fence, and hands them out again.
+class pinned_cache {
+ public:
+  [[nodiscard]] static pinned_cache& get();
+
+  /// A block of the current device, at most 2 MiB larger than `bytes`.
+  ///
+  /// @throws out_of_memory if releasing everything idle does not make room.
+  [[nodiscard]] std::unique_ptr<pinned_block> take(std::size_t bytes, pin_flags flags);
+
+  /// Takes a block that queued work may still use: on `stream`, or if that is null on any.
+  void give_back(std::unique_ptr<pinned_block> block, cudaStream_t stream) noexcept;
+
+  /// A share of the budget, for which cached blocks and idle rings are released if need be.
+  ///
+  /// @throws out_of_memory if that does not make room.
+  [[nodiscard]] budget_share make_room(std::size_t bytes);
+
+  /// Releases every cached block, after waiting for its fence.
+  void trim();
+
+  [[nodiscard]] std::size_t cached_bytes() const;
+
+ private:
+  struct entry {
+    std::unique_ptr<pinned_block> block;
+    fence last_use;
+  };
+  using entries = std::list<entry>;
+
+  [[nodiscard]] std::unique_ptr<pinned_block> reuse(std::size_t bytes, pin_flags flags);
+  void release(entries& doomed);
+  void shrink_to_bound();
+
+  mutable std::mutex mutex_;
+  /// Oldest first.
+  entries idle_;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,77 @@
+#include "memory/fence.hpp"
+#include "memory/pinned_cache.hpp"
+#include "memory/staging_ring.hpp"
+#include "system/process.hpp"
+
+#include <ferry/pinned_allocator.hpp>
+#include <ferry/pool.hpp>
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+namespace ferry {
+namespace detail {
+namespace {
+
+/// A standard allocator hands back only an address, so the buffers wait here.
+struct allocator_buffers {
+  static allocator_buffers& get() {
+    static auto* const buffers = new allocator_buffers();
+    return *buffers;
+  }
+
+  std::mutex mutex;
+  std::unordered_map<void*, buffer> by_address;
+};
+
+}  // namespace
+
+void* allocate_pinned_elements(std::size_t count, std::size_t element_bytes) {
+  const auto extent = static_cast<std::ptrdiff_t>(count);
+  buffer made = allocate(memory_kind::pinned, bytes_of({&extent, 1}, element_bytes), {});
+  void* data = made->data;
+  allocator_buffers& held = allocator_buffers::get();
+  const std::scoped_lock lock(held.mutex);
+  held.by_address.emplace(data, std::move(made));
+  return data;
+}
+
+void release_pinned_elements(void* data) noexcept {
+  if (past_cleanup()) {
+    return;
+  }
+  allocator_buffers& held = allocator_buffers::get();
+  std::unique_lock lock(held.mutex);
+  const auto released = held.by_address.extract(data);
+  lock.unlock();
+}
+
+}  // namespace detail
+
+pool_stats stats() {
+  detail::backend& gpu = detail::active_backend();
+  pool_stats now{.pinned_cached = detail::pinned_cache::get().cached_bytes(),
+                 .pinned_staging = detail::staging_window::ring_bytes(),
+                 .pinned_limit = detail::budget_share::limit()};
+  // Other threads may allocate between these readings.
+  const std::size_t taken = detail::budget_share::taken();
+  now.pinned_in_use = taken - std::min(taken, now.pinned_cached + now.pinned_staging);
+  for (const detail::context& home : detail::context::all_started()) {
+    const detail::pool_usage usage = gpu.ordered_pool_usage(home.device());
+    now.device_in_use += usage.in_use;
+    now.device_cached += usage.reserved - std::min(usage.reserved, usage.in_use);
+  }
+  return now;
+}
+
+void trim() {
+  detail::wait_for_all_work();
+  detail::pinned_cache::get().trim();
+  detail::staging_window::release_idle_rings();
+  for (const detail::context& home : detail::context::all_started()) {
+    detail::active_backend().trim_ordered_pool(home.device());
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,170 @@
+#include "memory/registrations.hpp"
+
+#include "memory/fence.hpp"
+#include "memory/pinned_cache.hpp"
+#include "plan/extents.hpp"
+#include "system/process.hpp"
+
+#include <ferry/error.hpp>
+#include <ferry/registration.hpp>
+
+#include <fmt/format.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+namespace ferry {
+namespace detail {
+namespace {
+
+std::atomic<int> read_only_count = 0;
+
+struct page_range {
+  std::uintptr_t begin;
+  std::uintptr_t end;
+};
+
+page_range pages_of(const void* data, std::size_t bytes) {
+  const auto first = reinterpret_cast<std::uintptr_t>(data);
+  return {first / page_bytes() * page_bytes(), round_up(first + bytes, page_bytes())};
+}
+
+/// Pinning is by the page, and CUDA does not say what releasing one of two ranges does to a page
+/// that they share. So no two registrations may.
+class page_claims {
+ public:
+  static page_claims& get() {
+    static auto* const claims = new page_claims();
+    return *claims;
+  }
+
+  bool add(page_range pages, bool read_only) {
+    const std::scoped_lock lock(mutex_);
+    const auto next = by_end_.upper_bound(pages.begin);
+    if (next != by_end_.end() && next->second.begin < pages.end) {
+      return false;
+    }
+    by_end_[pages.end] = {pages.begin, read_only};
+    read_only_count += read_only ? 1 : 0;
+    return true;
+  }
+
+  void remove(page_range pages) {
+    const std::scoped_lock lock(mutex_);
+    read_only_count -= by_end_.extract(pages.end).mapped().read_only ? 1 : 0;
+  }
+
+  bool is_read_only(std::uintptr_t address) {
+    const std::scoped_lock lock(mutex_);
+    const auto next = by_end_.upper_bound(address);
+    return next != by_end_.end() && next->second.begin <= address && next->second.read_only;
+  }
+
+ private:
+  struct claim {
+    std::uintptr_t begin;
+    bool read_only;
+  };
+
+  std::mutex mutex_;
+  std::map<std::uintptr_t, claim> by_end_;
+};
+
+class registered_range final : public resource {
+ public:
+  registered_range(void* data, std::size_t bytes, pin_flags flags)
+      : data_(data),
+        pages_(pages_of(data, bytes)),
+        share_(pinned_cache::get().make_room(pages_.end - pages_.begin)),
+        home_(context::current()) {
+    if (!page_claims::get().add(pages_, has(flags, pin_flags::read_only))) {
+      refuse(bytes, "share a page with another registration; pin one range that covers both");
+    }
+    try {
+      pin(bytes, flags);
+    } catch (...) {
+      page_claims::get().remove(pages_);
+      throw;
+    }
+  }
+
+  ~registered_range() override {
+    home_.clean_up([this](backend& gpu) {
+      attempt(wait_for_all_work);
+      gpu.unregister_host(data_);
+    });
+    if (!past_cleanup()) {
+      page_claims::get().remove(pages_);
+    }
+  }
+
+ private:
+  void pin(std::size_t bytes, pin_flags flags) const {
+    backend& gpu = active_backend();
+    constexpr const char* not_ordinary =
+        "are already pinned, or are GPU memory; register only ordinary host memory";
+    if (gpu.locate(data_).kind != memory_kind::pageable) {
+      refuse(bytes, not_ordinary);
+    }
+    try {
+      gpu.register_host(data_, bytes, flags);
+    } catch (const cuda_error& failure) {
+      if (failure.code() == cudaErrorHostMemoryAlreadyRegistered) {
+        refuse(bytes, not_ordinary);
+      }
+      throw cuda_error(failure.code(),
+                       fmt::format("{}; the range must be mapped, and writable unless it is pinned "
+                                   "with pin_flags::read_only on a GPU that supports that",
+                                   failure.what()));
+    }
+  }
+
+  [[noreturn]] void refuse(std::size_t bytes, const char* reason) const {
+    throw invalid_argument(
+        fmt::format("ferry::registration: the {} bytes at {} {}", bytes, fmt::ptr(data_), reason));
+  }
+
+  void* data_;
+  page_range pages_;
+  budget_share share_;
+  context home_;
+};
+
+}  // namespace
+
+bool is_registered_read_only(const std::byte* address) {
+  return any_registered_read_only() &&
+         page_claims::get().is_read_only(reinterpret_cast<std::uintptr_t>(address));
+}
+
+bool any_registered_read_only() noexcept { return read_only_count != 0; }
+
+}  // namespace detail
+
+registration::registration(const void* data, std::size_t bytes, pin_flags flags) {
+  if (detail::has(flags, pin_flags::write_combined)) {
+    throw invalid_argument(
+        "ferry::registration: existing memory cannot become write-combined; use a pinned_array");
+  }
+  const auto extent = static_cast<std::ptrdiff_t>(bytes);
+  const std::ptrdiff_t stride = 1;
+  std::byte* first = detail::erase_pointer(data);
+  if (detail::checked_bytes({first, 1, {&extent, 1}, {&stride, 1}}, "range to register") == 0) {
+    return;
+  }
+  auto range = std::make_unique<detail::registered_range>(first, bytes, flags);
+  void* mapped = detail::has(flags, pin_flags::mapped)
+                     ? detail::active_backend().locate(data).device_address
+                     : nullptr;
+  pinned_ = {{first, current_device(), mapped}, std::move(range)};
+}
+
+void* registration::device_data() const {
+  if (pinned_->device_data == nullptr && pinned_->data != nullptr) {
+    detail::throw_not_mapped();
+  }
+  return pinned_->device_data;
+}
+
+}  // namespace ferry

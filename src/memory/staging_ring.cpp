@@ -1,0 +1,153 @@
+#include "memory/staging_ring.hpp"
+
+#include "memory/pinned_block.hpp"
+
+#include <ferry/error.hpp>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+namespace ferry::detail {
+namespace {
+
+constexpr std::size_t full_ring = 128 * mib;
+constexpr std::size_t granule = 256 * kib;
+
+std::size_t ring_size() {
+  return std::min(full_ring, budget_share::limit() / 4 / (2 * granule) * (2 * granule));
+}
+
+}  // namespace
+
+struct staging_ring {
+  explicit staging_ring(budget_share share) : block(std::move(share), pin_flags::portable) {}
+
+  pinned_block block;
+  std::mutex mutex;
+  /// The size of each window, by its offset.
+  std::map<std::size_t, std::size_t> leased;
+  std::size_t cursor = 0;
+};
+
+namespace {
+
+class ring_directory {
+ public:
+  static ring_directory& get() {
+    static auto* const directory = new ring_directory();
+    return *directory;
+  }
+
+  std::shared_ptr<staging_ring> current() {
+    const context here = context::current();
+    entry& mine = entries_.at(static_cast<std::size_t>(here.device()));
+    const std::scoped_lock lock(mine.mutex);
+    if (mine.ring == nullptr || mine.ring->block.home() != here) {
+      mine.ring = nullptr;
+      mine.ring = create();
+    }
+    return mine.ring;
+  }
+
+  void release_idle() {
+    for (entry& each : entries_) {
+      std::shared_ptr<staging_ring> doomed;
+      const std::scoped_lock lock(each.mutex);
+      // New owners come only from `current`, under this lock.
+      if (each.ring.use_count() == 1) {
+        doomed.swap(each.ring);
+      }
+    }
+  }
+
+  std::size_t bytes() {
+    std::size_t total = 0;
+    for (entry& each : entries_) {
+      const std::scoped_lock lock(each.mutex);
+      total += each.ring == nullptr ? 0 : each.ring->block.size();
+    }
+    return total;
+  }
+
+ private:
+  struct entry {
+    std::mutex mutex;
+    std::shared_ptr<staging_ring> ring;
+  };
+
+  static std::shared_ptr<staging_ring> create() {
+    std::optional<budget_share> share = budget_share::take(ring_size());
+    try {
+      return share && share->bytes() > 0 ? std::make_shared<staging_ring>(std::move(*share))
+                                         : nullptr;
+    } catch (const out_of_memory&) {
+      return nullptr;
+    }
+  }
+
+  std::vector<entry> entries_{static_cast<std::size_t>(active_backend().device_count())};
+};
+
+}  // namespace
+
+std::optional<staging_window> staging_window::lease(std::size_t bytes) {
+  std::shared_ptr<staging_ring> ring = ring_directory::get().current();
+  if (ring == nullptr) {
+    return std::nullopt;
+  }
+  const std::scoped_lock lock(ring->mutex);
+  std::size_t free = ring->block.size();
+  for (const auto& [offset, size] : ring->leased) {
+    free -= size;
+  }
+  const std::size_t wanted =
+      std::min(round_up(bytes, granule), std::max(free / 2 / granule * granule, granule));
+  // The first gap that fits, or else the widest, looking from where the last window ended. DMA is
+  // at half speed to lines that a worker's cache still holds, so those are reused last.
+  std::size_t best_offset = 0;
+  std::size_t best_size = 0;
+  for (const std::size_t from : {ring->cursor, std::size_t{0}}) {
+    std::size_t gap_begin = from;
+    const auto consider = [&](std::size_t gap_end) {
+      if (gap_end > gap_begin && std::min(gap_end - gap_begin, wanted) > best_size) {
+        best_offset = gap_begin;
+        best_size = std::min(gap_end - gap_begin, wanted);
+      }
+    };
+    for (const auto& [offset, size] : ring->leased) {
+      consider(offset);
+      gap_begin = std::max(gap_begin, offset + size);
+    }
+    consider(ring->block.size());
+  }
+  if (best_size == 0) {
+    return std::nullopt;
+  }
+  ring->leased.emplace(best_offset, best_size);
+  ring->cursor = best_offset + best_size;
+  return staging_window(ring, best_offset, best_size);
+}
+
+std::size_t staging_window::largest() { return ring_size() / 2; }
+
+void staging_window::release_idle_rings() { ring_directory::get().release_idle(); }
+
+std::size_t staging_window::ring_bytes() { return ring_directory::get().bytes(); }
+
+staging_window::staging_window(std::shared_ptr<staging_ring> ring, std::size_t offset,
+                               std::size_t bytes)
+    : ring_(std::move(ring)), offset_(offset), bytes_(bytes) {}
+
+staging_window::~staging_window() {
+  if (ring_ != nullptr) {
+    const std::scoped_lock lock(ring_->mutex);
+    ring_->leased.erase(offset_);
+  }
+}
+
+std::byte* staging_window::data() const noexcept { return ring_->block.data() + offset_; }
+
+}  // namespace ferry::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+namespace ferry::detail {
+
+struct staging_ring;
+
+/// One copy's share of the current device's pinned ring. No DMA may be using it when it is
+/// destroyed.
+class staging_window {
+ public:
+  /// Up to `bytes`, but never more than half of what is free, so that a stalled copy leaves room
+  /// for the others. Nothing if the ring is full, or cannot be pinned. It never waits for a copy.
+  [[nodiscard]] static std::optional<staging_window> lease(std::size_t bytes);
+
+  /// The most that `lease` gives.
+  [[nodiscard]] static std::size_t largest();
+
+  static void release_idle_rings();
+  [[nodiscard]] static std::size_t ring_bytes();
+
+  staging_window(staging_window&&) noexcept = default;
+  staging_window& operator=(staging_window&&) = delete;
+  ~staging_window();
+
+  [[nodiscard]] std::byte* data() const noexcept;
+  [[nodiscard]] std::size_t size() const noexcept { return bytes_; }
+
+ private:
+  staging_window(std::shared_ptr<staging_ring> ring, std::size_t offset, std::size_t bytes);
+
+  std::shared_ptr<staging_ring> ring_;
+  std::size_t offset_;
+  std::size_t bytes_;
+};
+
+}  // namespace ferry::detail
