@@ -1,0 +1,94 @@
+#include "compute/conveyor.hpp"
+
+#include "engine/execute.hpp"
+
+namespace ferry::detail {
+
+conveyor::~conveyor() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+  if (downloader_.joinable()) {
+    downloader_.join();
+  }
+  for (const owned_stream* each : {&up_, &compute_, &down_}) {
+    attempt([&] { gpu_.synchronize(each->get()); });
+  }
+}
+
+std::byte* conveyor::buffer(std::ptrdiff_t bytes) {
+  // The other streams wait for this one before they touch anything.
+  buffers_.push_back(
+      allocate(memory_kind::device, static_cast<std::size_t>(bytes), {.stream = up_.get()}));
+  return static_cast<std::byte*>(buffers_.back()->data);
+}
+
+void conveyor::upload(const move& copy, const owned_event& last_reader) {
+  gpu_.wait(up_.get(), last_reader.get());
+  start_copy({copy.first}, {copy.second}, up_.get());
+}
+
+cudaStream_t conveyor::after_uploads() {
+  gpu_.record(uploaded_.get(), up_.get());
+  gpu_.wait(compute_.get(), uploaded_.get());
+  return compute_.get();
+}
+
+void conveyor::after_compute(const owned_event& mark) { gpu_.record(mark.get(), compute_.get()); }
+
+std::size_t conveyor::download(std::vector<move> copies) {
+  job next{mark_end_of(compute_.get()), std::move(copies)};
+  if (!downloader_.joinable()) {
+    downloader_ = std::thread([this] { serve(); });
+  }
+  const std::scoped_lock lock(mutex_);
+  jobs_.push_back(std::move(next));
+  changed_.notify_all();
+  return ++queued_;
+}
+
+std::size_t conveyor::wait_for_downloads(std::size_t count) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return ended_ >= count || failure_ != nullptr; });
+  if (failure_ != nullptr) {
+    std::rethrow_exception(failure_);
+  }
+  return ended_;
+}
+
+void conveyor::finish() {
+  wait_for_downloads(queued_);
+  gpu_.synchronize(compute_.get());
+}
+
+void conveyor::serve() noexcept {
+  try {
+    gpu_.set_device(down_.home().device());
+    while (true) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [this] { return closing_ || !jobs_.empty(); });
+      if (jobs_.empty()) {
+        return;
+      }
+      const job next = std::move(jobs_.front());
+      jobs_.pop_front();
+      lock.unlock();
+      gpu_.wait(down_.get(), next.computed->get());
+      for (const move& copy : next.copies) {
+        start_copy({copy.first}, {copy.second}, down_.get());
+      }
+      gpu_.synchronize(down_.get());
+      lock.lock();
+      ++ended_;
+      changed_.notify_all();
+    }
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    failure_ = std::current_exception();
+    changed_.notify_all();
+  }
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,219 @@
+#include "compute/conveyor.hpp"
+#include "compute/matmul_tiles.hpp"
+#include "compute/operands.hpp"
+#include "plan/extents.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/error.hpp>
+#include <ferry/fill.hpp>
+#include <ferry/matmul.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+
+namespace ferry::detail {
+namespace {
+
+struct interval {
+  std::ptrdiff_t first;
+  std::ptrdiff_t count;
+};
+
+region block_of(const region& matrix, interval rows, interval columns) {
+  return matrix.sliced(0, rows.first, rows.count).sliced(1, columns.first, columns.count);
+}
+
+struct multiplier {
+  number_type type;
+  matmul_kernel kernel;
+
+  void operator()(const region& a, const region& b, const region& c, bool accumulate,
+                  cudaStream_t stream) const {
+    const auto ref = [](const region& matrix) {
+      return matrix_ref{matrix.data, matrix.strides[0] / matrix.element_bytes,
+                        matrix.strides[1] / matrix.element_bytes};
+    };
+    active_backend().matmul({type, kernel, c.extents[0], c.extents[1], a.extents[1], ref(a), ref(b),
+                             ref(c), accumulate},
+                            stream);
+  }
+};
+
+class streamed_matmul {
+ public:
+  streamed_matmul(const region& a, const region& b, const region& c,
+                  const streamed_product& product, const matmul_tiles& tiles, multiplier multiply)
+      : a_(a),
+        b_(b),
+        c_(c),
+        product_(product),
+        tiles_(tiles),
+        multiply_(multiply),
+        panel_slots_(tiles.panel_buffers(product)),
+        tile_slots_(tiles.tile_buffers(product)) {
+    const auto buffer = [&](bool streamed, std::ptrdiff_t elements) {
+      return streamed ? line_.buffer(elements * product.element_bytes) : nullptr;
+    };
+    for (panel_slot& each : panel_slots_) {
+      each.a.data = buffer(product.streams_a, tiles.rows * tiles.depth);
+      each.b.data = buffer(product.streams_b, tiles.depth * tiles.columns);
+    }
+    for (tile_slot& each : tile_slots_) {
+      each.data = buffer(product.streams_c, tiles.rows * tiles.columns);
+    }
+  }
+
+  void run() {
+    for (std::ptrdiff_t row = 0; row < product_.m; row += tiles_.rows) {
+      for (std::ptrdiff_t column = 0; column < product_.n; column += tiles_.columns) {
+        compute_tile({row, std::min(tiles_.rows, product_.m - row)},
+                     {column, std::min(tiles_.columns, product_.n - column)});
+      }
+    }
+    line_.finish();
+  }
+
+ private:
+  struct panel_buffer {
+    /// Null if the operand is used where it is.
+    std::byte* data = nullptr;
+    /// A small operand is the same panel for every tile, and is uploaded only once.
+    std::optional<region> holds;
+  };
+  struct panel_slot {
+    panel_buffer a;
+    panel_buffer b;
+    owned_event computed;
+  };
+  struct tile_slot {
+    std::byte* data = nullptr;
+    std::size_t download = 0;
+  };
+
+  region on_device(const region& panel, panel_buffer& buffer, const owned_event& last_reader) {
+    if (buffer.data == nullptr) {
+      return panel;
+    }
+    region copy = panel.mirrored_at(buffer.data);
+    if (!buffer.holds || buffer.holds->data != panel.data ||
+        buffer.holds->extents != panel.extents) {
+      line_.upload({panel, copy}, last_reader);
+      buffer.holds = panel;
+    }
+    return copy;
+  }
+
+  void compute_tile(interval rows, interval columns) {
+    tile_slot& held = tile_slots_[tiles_done_ % tile_slots_.size()];
+    const region target = block_of(c_, rows, columns);
+    const region sums = held.data == nullptr ? target : target.mirrored_at(held.data);
+    interval inner{0, 0};
+    for (const std::ptrdiff_t depth : tiles_.panels(product_, tiles_done_++ == 0)) {
+      inner = {inner.first + inner.count, depth};
+      panel_slot& slot = panel_slots_[panels_done_++ % panel_slots_.size()];
+      const region left = on_device(block_of(a_, rows, inner), slot.a, slot.computed);
+      const region right = on_device(block_of(b_, inner, columns), slot.b, slot.computed);
+      line_.wait_for_downloads(held.download);
+      if (held.data != nullptr && inner.first + depth == product_.k) {
+        held.download = finish_in_strips(left, right, sums, target, inner.first > 0);
+      } else {
+        multiply_(left, right, sums, inner.first > 0, line_.after_uploads());
+      }
+      line_.after_compute(slot.computed);
+    }
+  }
+
+  /// Each strip of the tile is downloaded while the next one is finished.
+  std::size_t finish_in_strips(const region& left, const region& right, const region& sums,
+                               const region& target, bool accumulate) {
+    constexpr std::ptrdiff_t shortest_strip_bytes = 32 * mib;
+    constexpr std::ptrdiff_t kernel_tile = 256;
+    const std::size_t axis = target.memory_order().front();
+    const std::ptrdiff_t extent = target.extents[axis];
+    const std::ptrdiff_t strips =
+        std::clamp<std::ptrdiff_t>(target.bytes() / shortest_strip_bytes, 1, 8);
+    const std::ptrdiff_t step = round_up(divide_up(extent, strips), kernel_tile);
+    std::size_t download = 0;
+    for (std::ptrdiff_t first = 0; first < extent; first += step) {
+      const auto strip = [&](const region& matrix) {
+        return matrix.sliced(axis, first, std::min(step, extent - first));
+      };
+      multiply_(axis == 0 ? strip(left) : left, axis == 0 ? right : strip(right), strip(sums),
+                accumulate, line_.after_uploads());
+      download = line_.download({{strip(sums), strip(target)}});
+    }
+    return download;
+  }
+
+  const region& a_;
+  const region& b_;
+  const region& c_;
+  streamed_product product_;
+  matmul_tiles tiles_;
+  multiplier multiply_;
+  std::deque<panel_slot> panel_slots_;
+  std::vector<tile_slot> tile_slots_;
+  std::size_t panels_done_ = 0;
+  std::size_t tiles_done_ = 0;
+  conveyor line_;
+};
+
+}  // namespace
+
+void matmul(const layout& a, const layout& b, const layout& c, number_type type,
+            const matmul_options& options, cudaStream_t stream, completion until) {
+  if (a.extents[1] != b.extents[0] || c.extents[0] != a.extents[0] ||
+      c.extents[1] != b.extents[1]) {
+    throw invalid_argument(fmt::format(
+        "ferry::matmul: {} times {} cannot give {}; the shapes must be (m, k), (k, n) and (m, n)",
+        format_extents(a.extents), format_extents(b.extents), format_extents(c.extents)));
+  }
+  const compute_operand left(a, side::src, "first matrix");
+  const compute_operand right(b, side::src, "second matrix");
+  const compute_operand result(c, side::dst, "output");
+  for (const compute_operand* input : {&left, &right}) {
+    require_apart(result.memory, input->memory, false, "matmul", "multiply into a separate array");
+  }
+  if (a.extents[1] == 0 || result.memory.bytes() == 0) {
+    constexpr double zero = 0;
+    fill(c, &zero, stream, until);
+    return;
+  }
+  operation call(stream, until);
+  const std::array all{&result, &left, &right};
+  const int device = choose_device(all, stream);
+  for (const compute_operand* each : all) {
+    call.involve(each->where);
+  }
+  const multiplier multiply{type, options.kernel};
+  const streamed_product product{c.extents[0],
+                                 c.extents[1],
+                                 a.extents[1],
+                                 c.element_bytes,
+                                 !left.usable_on(device),
+                                 !right.usable_on(device),
+                                 !result.usable_on(device)};
+  if (!product.streams_a && !product.streams_b && !product.streams_c) {
+    call.run_kernel(device, [&](cudaStream_t queue) {
+      multiply(left.memory, right.memory, result.memory, false, queue);
+    });
+    return;
+  }
+  call.refuse_capture("a product whose operands are not all on one GPU");
+  const device_scope scope(device);
+  const matmul_tiles ideal = matmul_tiles::ideal(product);
+  const std::ptrdiff_t allowed =
+      device_memory_allowance(options.device_memory_limit, ideal.device_bytes(product));
+  const matmul_tiles tiles = ideal.shrunk_to(allowed, product);
+  if (tiles.device_bytes(product) > allowed) {
+    refuse_allowance("matmul", "the smallest tile", tiles.device_bytes(product), allowed,
+                     options.device_memory_limit.has_value());
+  }
+  call.drain();
+  streamed_matmul(left.memory, right.memory, result.memory, product, tiles, multiply).run();
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,109 @@
+#include "compute/operands.hpp"
+
+#include "engine/tuning.hpp"
+#include "memory/locator.hpp"
+#include "plan/clashes.hpp"
+#include "plan/extents.hpp"
+#include "plan/overlap.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+
+namespace ferry::detail {
+namespace {
+
+bool same_elements(const region& a, const region& b) {
+  bool same = a.data == b.data && a.element_bytes == b.element_bytes && a.extents == b.extents;
+  for (std::size_t axis = 0; same && axis < a.extents.size(); ++axis) {
+    same = a.extents[axis] == 1 || a.strides[axis] == b.strides[axis];
+  }
+  return same;
+}
+
+}  // namespace
+
+compute_operand::compute_operand(const layout& given, side role, const char* name) : memory(given) {
+  if (checked_bytes(given, name) == 0) {
+    return;
+  }
+  if (role == side::dst) {
+    require_distinct_destination(shape_of(given));
+  }
+  where = locate(given, role);
+}
+
+bool compute_operand::usable_on(int device) const noexcept {
+  const auto aligned = [this](std::intptr_t bytes) { return bytes % memory.element_bytes == 0; };
+  return (where.kind == memory_kind::managed ||
+          (where.kind == memory_kind::device && where.device == device)) &&
+         aligned(reinterpret_cast<std::intptr_t>(memory.data)) &&
+         std::ranges::all_of(memory.strides, aligned);
+}
+
+int choose_device(std::span<const compute_operand* const> operands, cudaStream_t stream) {
+  for (const compute_operand* each : operands) {
+    if (each->where.kind == memory_kind::device) {
+      return each->where.device;
+    }
+  }
+  return active_backend().device_of(stream);
+}
+
+void require_apart(const region& output, const region& other, bool may_coincide,
+                   std::string_view call, std::string_view advice) {
+  if (may_coincide && same_elements(output, other)) {
+    return;
+  }
+  if (const overlap found = find_overlap(output, other); found != overlap::no) {
+    throw invalid_argument(fmt::format(
+        "ferry::{}: the output of shape {} {} another operand of shape {}; {}", call,
+        format_extents(output.extents), found == overlap::yes ? "overlaps" : "may overlap",
+        format_extents(other.extents), advice));
+  }
+}
+
+std::ptrdiff_t device_memory_allowance(std::optional<std::size_t> limit, std::ptrdiff_t wanted) {
+  if (limit) {
+    return static_cast<std::ptrdiff_t>(
+        std::min<std::size_t>(*limit, std::numeric_limits<std::ptrdiff_t>::max()));
+  }
+  if (wanted <= std::ptrdiff_t{64 * mib}) {
+    return wanted;
+  }
+  backend& gpu = active_backend();
+  const pool_usage pool = gpu.ordered_pool_usage(gpu.current_device());
+  const auto cached =
+      static_cast<std::ptrdiff_t>(pool.reserved) - static_cast<std::ptrdiff_t>(pool.in_use);
+  return wanted <= cached ? wanted
+                          : (static_cast<std::ptrdiff_t>(gpu.free_device_bytes()) + cached) / 4 * 3;
+}
+
+void refuse_allowance(std::string_view call, std::string_view smallest, std::ptrdiff_t needed,
+                      std::ptrdiff_t allowed, bool is_users_limit) {
+  const std::string cause =
+      fmt::format("ferry::{}: {} needs {} bytes of device memory", call, smallest, needed);
+  if (is_users_limit) {
+    throw invalid_argument(
+        fmt::format("{}, and device_memory_limit is {}; raise it", cause, allowed));
+  }
+  throw out_of_memory(fmt::format("{}, and {} can be spared; free some", cause, allowed));
+}
+
+std::ptrdiff_t ideal_chunk_bytes(std::span<const compute_operand* const> streamed) {
+  std::ptrdiff_t total = 0;
+  bool staged = false;
+  for (const compute_operand* each : streamed) {
+    total += each->memory.bytes();
+    staged = staged || each->where.kind == memory_kind::pageable;
+  }
+  // Nothing overlaps the first upload or the last download, which favours many chunks. A staged
+  // copy reaches its speed only when it is long, which favours few.
+  const tuning& limits = current_tuning();
+  return std::clamp(staged ? total / 16 : total / 128, limits.smallest_chunk, limits.largest_chunk);
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,65 @@
+#include "compute/region.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <functional>
+#include <numeric>
+
+namespace ferry::detail {
+namespace {
+
+std::vector<std::size_t> axes_in_turn(std::size_t rank) {
+  std::vector<std::size_t> order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+region packed(region shape, std::byte* buffer, const std::vector<std::size_t>& order) {
+  shape.data = buffer;
+  std::ptrdiff_t stride = shape.element_bytes;
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    shape.strides[*axis] = stride;
+    stride *= shape.extents[*axis];
+  }
+  return shape;
+}
+
+}  // namespace
+
+std::ptrdiff_t region::bytes() const noexcept {
+  return std::accumulate(extents.begin(), extents.end(), element_bytes, wrapping_product);
+}
+
+region region::sliced(std::size_t axis, std::ptrdiff_t first, std::ptrdiff_t count) const {
+  region part = *this;
+  part.extents[axis] = count;
+  part.data += part.bytes() == 0 ? 0 : first * strides[axis];
+  return part;
+}
+
+region region::permuted(std::span<const std::size_t> order) const {
+  region turned = *this;
+  for (std::size_t axis = 0; axis < order.size(); ++axis) {
+    turned.extents[axis] = extents[order[axis]];
+    turned.strides[axis] = strides[order[axis]];
+  }
+  return turned;
+}
+
+std::vector<std::size_t> region::memory_order() const {
+  std::vector<std::size_t> order = axes_in_turn(extents.size());
+  std::ranges::stable_sort(order, std::greater(), [this](std::size_t axis) {
+    return extents[axis] == 1 ? 0 : std::abs(strides[axis]);
+  });
+  return order;
+}
+
+region region::dense_at(std::byte* buffer) const {
+  return packed(*this, buffer, axes_in_turn(extents.size()));
+}
+
+region region::mirrored_at(std::byte* buffer) const {
+  return packed(*this, buffer, memory_order());
+}
+
+}  // namespace ferry::detail

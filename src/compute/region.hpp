@@ -1,0 +1,41 @@
+#pragma once
+
+#include <ferry/detail/operand.hpp>
+
+#include <span>
+#include <vector>
+
+namespace ferry::detail {
+
+/// A layout that owns its extents and strides, so that it can be cut up and kept.
+struct region {
+  explicit region(const layout& whole)
+      : data(whole.data),
+        element_bytes(whole.element_bytes),
+        extents(whole.extents.begin(), whole.extents.end()),
+        strides(whole.strides.begin(), whole.strides.end()) {}
+
+  operator layout() const noexcept { return {data, element_bytes, extents, strides}; }
+
+  [[nodiscard]] std::ptrdiff_t bytes() const noexcept;
+  [[nodiscard]] region sliced(std::size_t axis, std::ptrdiff_t first, std::ptrdiff_t count) const;
+
+  /// Axis `i` of the result is axis `order[i]` of this.
+  [[nodiscard]] region permuted(std::span<const std::size_t> order) const;
+
+  /// The axes from the longest stride to the shortest.
+  [[nodiscard]] std::vector<std::size_t> memory_order() const;
+
+  /// The same extents, dense and row-major at `buffer`.
+  [[nodiscard]] region dense_at(std::byte* buffer) const;
+
+  /// Dense at `buffer` too, but with the axes in the order that they have in memory here.
+  [[nodiscard]] region mirrored_at(std::byte* buffer) const;
+
+  std::byte* data;
+  std::ptrdiff_t element_bytes;
+  std::vector<std::ptrdiff_t> extents;
+  std::vector<std::ptrdiff_t> strides;
+};
+
+}  // namespace ferry::detail
