@@ -1,0 +1,12 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cu)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(example_${name} ${source})
+  target_link_libraries(example_${name} PRIVATE ferry::ferry)
+  set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name})
+  if(FERRY_BUILD_TESTS)
+    add_test(NAME example_${name}
+             COMMAND ${PROJECT_SOURCE_DIR}/tests/programs/run-example.sh $<TARGET_FILE:example_${name}>)
+    set_tests_properties(example_${name} PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
+endforeach()

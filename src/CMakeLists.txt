@@ -1,0 +1,30 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+
+# The whole library with its internals in reach, for the tools and the tests.
+add_library(ferry_internal STATIC ${sources})
+target_include_directories(ferry_internal PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+target_link_libraries(ferry_internal
+                      PUBLIC CUDA::cudart_static ferry::cccl fmt::fmt Threads::Threads
+                      PRIVATE ferry_hwloc ${CMAKE_DL_LIBS})
+set_target_properties(ferry_internal PROPERTIES
+                      POSITION_INDEPENDENT_CODE ON
+                      CXX_VISIBILITY_PRESET hidden
+                      CUDA_VISIBILITY_PRESET hidden
+                      VISIBILITY_INLINES_HIDDEN ON)
+
+# What programs link. It keeps its own CUDA runtime to itself.
+add_library(ferry SHARED $<TARGET_OBJECTS:ferry_internal>)
+add_library(ferry::ferry ALIAS ferry)
+target_include_directories(ferry INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(ferry INTERFACE cxx_std_20 cuda_std_20)
+target_link_libraries(ferry
+                      PUBLIC CUDA::cudart_static ferry::cccl
+                      PRIVATE fmt::fmt Threads::Threads ferry_hwloc ${CMAKE_DL_LIBS})
+# Workers outlive dlclose, so their code must too.
+target_link_options(ferry PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+set_target_properties(ferry PROPERTIES
+                      VERSION ${PROJECT_VERSION}
+                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+                      INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,0 +1,43 @@
+find_package(GTest REQUIRED)
+
+# Scenarios that need a process of their own. They link the shared library, as users do.
+add_executable(ferry_scenario programs/scenario.cpp)
+target_link_libraries(ferry_scenario PRIVATE ferry::ferry)
+
+file(GLOB sources CONFIGURE_DEPENDS
+     support/*.cpp plan/*.cpp system/*.cpp memory/*.cpp engine/*.cpp compute/*.cpp io/*.cpp)
+if(NOT FERRY_SANITIZE)
+  # These run only on a GPU, where compute-sanitizer checks them.
+  file(GLOB kernel_sources CONFIGURE_DEPENDS gpu/*.cu)
+  set_source_files_properties(gpu/kernel_test.cu PROPERTIES
+                              COMPILE_OPTIONS --default-stream=per-thread)
+endif()
+add_executable(ferry_tests ${sources} ${kernel_sources})
+target_include_directories(ferry_tests PRIVATE .)
+target_link_libraries(ferry_tests PRIVATE ferry_internal GTest::gtest)
+target_compile_definitions(ferry_tests PRIVATE FERRY_SCENARIO="$<TARGET_FILE:ferry_scenario>")
+# The tests' own loops need no optimiser, which would double the time to build them.
+target_compile_options(ferry_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+add_dependencies(ferry_tests ferry_scenario)
+
+if(FERRY_BUILD_TOOLS)
+  find_package(nlohmann_json 3 REQUIRED)
+  target_sources(ferry_tests PRIVATE programs/command_test.cpp)
+  target_link_libraries(ferry_tests PRIVATE nlohmann_json::nlohmann_json)
+  target_compile_definitions(ferry_tests PRIVATE FERRY_COMMAND="$<TARGET_FILE:ferry_command>")
+  add_dependencies(ferry_tests ferry_command)
+endif()
+
+# One suite for both back ends. Without a GPU, the second run reports itself skipped.
+foreach(backend host cuda)
+  add_test(NAME ${backend} COMMAND ferry_tests --gtest_brief=1)
+  set_tests_properties(${backend} PROPERTIES
+                       ENVIRONMENT FERRY_BACKEND=${backend} SKIP_RETURN_CODE 77 TIMEOUT 900)
+endforeach()
+
+if(NOT FERRY_SANITIZE)
+  add_test(NAME package
+           COMMAND ${CMAKE_COMMAND} -DFERRY_BUILD=${PROJECT_BINARY_DIR}
+                   -DCUDA_COMPILER=${CMAKE_CUDA_COMPILER} -DCXX_COMPILER=${CMAKE_CXX_COMPILER}
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
+endif()

@@ -1,0 +1,233 @@
+#include "support/random_layout.hpp"
+#include "support/support.hpp"
+
+#include <ferry/array.hpp>
+#include <ferry/batch.hpp>
+#include <ferry/indexed.hpp>
+#include <ferry/pitched_array.hpp>
+#include <ferry/rows.hpp>
+
+#include <cstring>
+
+namespace ferry::test {
+namespace {
+
+TEST(Batch, MixedSizesAndKindsMatchANaiveLoop) {
+  const small_engine shrunk;
+  constexpr std::ptrdiff_t size = 600000;
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    std::mt19937_64 random(seed);
+    std::vector<bytes> sources;
+    std::vector<bytes> expected;
+    std::vector<block> src;
+    std::vector<block> dst;
+    for (const location where : all_locations()) {
+      src.emplace_back(where, sources.emplace_back(random_bytes(size, random())));
+      dst.emplace_back(where, expected.emplace_back(random_bytes(size, random())));
+    }
+    const auto pick = [&] {
+      return static_cast<std::size_t>(between(random, 0, std::ssize(src) - 1));
+    };
+    const std::ptrdiff_t longest = seed % 2 == 0 ? 200 : 40000;
+    std::size_t from = pick();
+    std::size_t to = pick();
+    batch pieces;
+    for (std::ptrdiff_t target = 0; target + longest < size;) {
+      if (seed % 3 == 0) {
+        from = pick();
+        to = pick();
+      }
+      const std::ptrdiff_t count = between(random, 0, longest);
+      const std::ptrdiff_t origin = between(random, 0, size - count);
+      pieces.add_bytes(src[from].data() + origin, dst[to].data() + target,
+                       static_cast<std::size_t>(count));
+      std::copy_n(sources[from].begin() + origin, count, expected[to].begin() + target);
+      target += count + between(random, 0, 1) * between(random, 0, 40);
+    }
+    copy(pieces);
+    for (std::size_t index = 0; index < dst.size(); ++index) {
+      ASSERT_TRUE(same(dst[index].contents(), expected[index])) << "seed " << seed;
+    }
+  }
+}
+
+TEST(Batch, ItsListIsConsumedByTheCall) {
+  const stream queue;
+  const block src({memory_kind::pinned}, random_bytes(100000));
+  const block dst({memory_kind::device}, bytes(100000));
+  std::optional<batch> pieces(std::in_place);
+  for (std::size_t at = 0; at < 100000; at += 20) {
+    pieces->add(src.span().subspan(at, 20), dst.span().subspan(at, 20));
+  }
+  later_on_stream(queue);
+  const transfer running = copy_async(*pieces, queue);
+  pieces.reset();
+  running.wait();
+  EXPECT_TRUE(same(dst.contents(), src.span()));
+}
+
+TEST(Batch, NeighbouringAllocationsStayApart) {
+  const bytes contents = random_bytes(8 * mib);
+  std::vector<device_array<std::byte>> parts;
+  batch pieces;
+  for (std::size_t at = 0; at < contents.size(); at += 2 * mib) {
+    parts.emplace_back(2 * mib);
+  }
+  std::ranges::sort(parts, {}, [](const auto& part) { return part.data(); });
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    pieces.add(std::span(contents).subspan(index * 2 * mib, 2 * mib), parts[index]);
+  }
+  copy(pieces);
+  EXPECT_TRUE(same(peek(parts[3].data(), 2 * mib), std::span(contents).last(2 * mib)));
+}
+
+TEST(Batch, RefusesClashesWithNothingWritten) {
+  const std::vector source{1, 2, 3, 4};
+  std::vector target{0, 0, 0, 0};
+  std::vector other{0};
+  batch twice;
+  twice.add(source, target);
+  EXPECT_TRUE(refuses([&] { twice.add(source, other); }, {"(4)", "(1)"}));
+  twice.add(std::span(source).first(1), std::span(target).last(1));
+  EXPECT_TRUE(refuses([&] { copy(twice); }, {"two destinations overlap", "4 bytes"}));
+  batch chained;
+  chained.add(source, target);
+  chained.add(std::span(target).first(1), other);
+  EXPECT_TRUE(refuses([&] { copy(chained); }, {"source and destination overlap"}));
+  EXPECT_EQ(target, std::vector<int>(4));
+  copy(batch());
+}
+
+TEST(Indexed, RandomLayoutsMatchANaiveLoop) {
+  const small_engine shrunk;
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    std::mt19937_64 random(seed);
+    const std::ptrdiff_t element = one_of(random, numbers{1, 4, 12, 256});
+    numbers extents = random_extents(random, 200);
+    const auto per_block = static_cast<std::size_t>(
+        std::reduce(extents.begin(), extents.end(), std::ptrdiff_t{1}, std::multiplies()));
+    extents.insert(extents.begin(), between(random, 1, 30));
+    const random_layout read(random, extents, element, true);
+    extents.front() = between(random, 1, 30);
+    const random_layout written(random, extents, element, false);
+    std::vector<std::int64_t> to(static_cast<std::size_t>(extents.front()));
+    std::iota(to.begin(), to.end(), 0);
+    std::ranges::shuffle(to, random);
+    to.resize(static_cast<std::size_t>(between(random, 0, std::ssize(to))));
+    std::vector<std::int64_t> from(to.size());
+    std::ranges::generate(from, [&] { return between(random, 0, read.extents.front() - 1); });
+    const bytes source = random_bytes(read.allocation, seed);
+    bytes expected = random_bytes(written.allocation, ~seed);
+    const block src(one_of(random, all_locations()), source);
+    const block dst(one_of(random, all_locations()), expected);
+
+    detail::copy({.elements = read.over(src), .is_indexed = true, .positions = from},
+                 {.elements = written.over(dst), .is_indexed = true, .positions = to},
+                 cudaStreamLegacy, detail::completion::everything);
+
+    const numbers sources = read.offsets();
+    const numbers targets = written.offsets();
+    for (std::size_t index = 0; index < to.size() * per_block; ++index) {
+      const auto at = [&](const auto& positions) {
+        return static_cast<std::size_t>(positions[index / per_block]) * per_block +
+               index % per_block;
+      };
+      std::memcpy(expected.data() + targets[at(to)], source.data() + sources[at(from)],
+                  static_cast<std::size_t>(element));
+    }
+    ASSERT_TRUE(same(dst.contents(), expected)) << "seed " << seed;
+  }
+}
+
+TEST(Indexed, SwapsBlocksOfManyArraysInOneBatch) {
+  const std::vector<int> hot{2, 0};
+  const std::vector<std::size_t> slots{1, 3};
+  std::array layers{device_array<int, 2>(3, 2), device_array<int, 2>(3, 2)};
+  copy(std::vector{0, 1, 2, 3, 4, 5}, layers[0]);
+  copy(std::vector{10, 11, 12, 13, 14, 15}, layers[1]);
+  pinned_array<int, 3> swap(2, 4, 2);
+  std::ranges::fill(swap, -1);
+  batch pieces;
+  for (int layer = 0; layer < 2; ++layer) {
+    pieces.add(indexed(layers.at(static_cast<std::size_t>(layer)), hot),
+               indexed(swap.view().select(0, layer), slots));
+  }
+  copy(pieces);
+  EXPECT_EQ(std::vector(swap.begin(), swap.end()),
+            (std::vector{-1, -1, 4, 5, -1, -1, 0, 1, -1, -1, 14, 15, -1, -1, 10, 11}));
+}
+
+TEST(Indexed, MovesBlocksWithinOneArrayUnlessTheyClash) {
+  device_array<int> cache(4);
+  copy(std::vector{0, 1, 2, 3}, cache);
+  copy(indexed(cache, {0, 0}), indexed(cache, {3, 2}));
+  EXPECT_TRUE(refuses([&] { copy(indexed(cache, {0, 1}), indexed(cache, {1, 2})); }, {"overlap"}));
+  EXPECT_EQ(peek_values(cache.data(), 4), (std::vector{0, 1, 0, 0}));
+}
+
+TEST(Indexed, RefusesBadPositionsWithNothingWritten) {
+  const std::vector source{1, 2, 3};
+  std::vector<int> target(2000);
+  EXPECT_TRUE(refuses([&] { copy(indexed(source, {0, 3}), indexed(target, {0, 1})); },
+                      {"source index 3", "entry 1", "out of range"}));
+  EXPECT_TRUE(
+      refuses([&] { copy(source, indexed(target, {0, 1, -1})); }, {"destination index -1"}));
+  EXPECT_TRUE(refuses([&] { copy(source, indexed(target, {7, 1, 7})); }, {"index 7 is repeated"}));
+  EXPECT_TRUE(refuses([&] { copy(source, indexed(std::span(target).first(9), {7, 1, 7})); },
+                      {"index 7 is repeated"}));
+  EXPECT_TRUE(refuses([&] { copy(source, indexed(target, {0, 1})); }, {"(3)", "(2)"}));
+  EXPECT_EQ(target, std::vector<int>(2000));
+}
+
+TEST(Rows, OneBlockOrSeparateToFlatOrPitched) {
+  const small_engine shrunk;
+  for (const std::size_t length : {3U, 5000U}) {
+    constexpr std::size_t count = 40;
+    const bytes contents = random_bytes(count * length);
+    std::vector<const std::byte*> one_block;
+    std::vector<bytes> separate(count, bytes(length));
+    std::vector<std::byte*> shuffled;
+    for (std::size_t row = 0; row < count; ++row) {
+      one_block.push_back(contents.data() + row * length);
+      shuffled.push_back(separate[row * 7 % count].data());
+    }
+    pitched_array<std::byte, 2> pitched(count, length);
+    device_array<std::byte> flat(count * length);
+    copy(rows(one_block.data(), count, length), pitched);
+    copy(pitched, rows(shuffled.data(), count, length));
+    EXPECT_TRUE(same(separate[7], std::span(contents).subspan(length, length)));
+    copy(rows(shuffled.data(), count, length), flat);
+    EXPECT_TRUE(same(peek(flat.data(), flat.size()), contents));
+  }
+}
+
+TEST(Rows, NestedVectors) {
+  const std::vector<std::vector<int>> matrix{{1, 2, 3}, {4, 5, 6}};
+  std::vector<std::vector<int>> turned(3, std::vector<int>(2));
+  device_array<int, 2> gpu(2, 3);
+  copy(matrix, gpu);
+  copy(gpu.view().transposed(), turned);
+  EXPECT_EQ(turned, (std::vector<std::vector<int>>{{1, 4}, {2, 5}, {3, 6}}));
+}
+
+TEST(Rows, RefusesNullRaggedAndRepeatedRowsWithNothingWritten) {
+  const std::vector source{1, 2, 3, 4, 5, 6};
+  std::vector<int> row(2);
+  std::vector<int> other(2);
+  std::vector<std::vector<int>> ragged{{0, 0}, {0, 0}, {0}};
+  EXPECT_TRUE(refuses(
+      [&] {
+        copy(source, rows(std::array<int*, 3>{row.data(), nullptr, other.data()}.data(), 3, 2));
+      },
+      {"row 1", "null"}));
+  EXPECT_TRUE(refuses(
+      [&] { copy(source, rows(std::array{row.data(), other.data(), row.data()}.data(), 3, 2)); },
+      {"overlap"}));
+  EXPECT_TRUE(refuses([&] { copy(source, rows<int>(nullptr, 3, 2)); }, {"table", "null"}));
+  EXPECT_TRUE(refuses([&] { copy(source, ragged); }, {"row 2", "1 elements", "has 2"}));
+  EXPECT_EQ(row, std::vector<int>(2));
+  EXPECT_EQ(ragged.front(), std::vector<int>(2));
+}
+
+}  // namespace
+}  // namespace ferry::test

@@ -1,0 +1,121 @@
+// Each scenario needs a process of its own. It exits with 0 if ferry behaved.
+#include <ferry/array.hpp>
+#include <ferry/copy.hpp>
+#include <ferry/error.hpp>
+#include <ferry/pool.hpp>
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+constexpr std::size_t mib = 1 << 20;
+
+bool round_trips(std::size_t count = 8 * mib) {
+  const std::vector<char> sent(count, 'x');
+  std::vector<char> back(count);
+  ferry::device_array<char> gpu(count);
+  ferry::copy(sent, gpu);
+  ferry::copy(gpu, back);
+  return back == sent;
+}
+
+// Destroyed after ferry has seen the exit begin.
+std::optional<ferry::stream> global_stream;
+ferry::device_array<char> global_device;
+ferry::pinned_array<char> global_pinned;
+
+bool outlive_main() {
+  global_device = ferry::device_array<char>(mib, global_stream.emplace());
+  global_pinned = ferry::pinned_array<char>(mib);
+  // Destroyed before it has.
+  static const ferry::pinned_array<char> local_pinned(mib);
+  static const ferry::device_array<char> local_device(mib);
+  return round_trips();
+}
+
+bool fork_after_start() {
+  ferry::pinned_array<char> inherited(mib);
+  const bool before = round_trips();
+  const pid_t child = fork();
+  if (child == 0) {
+    inherited = {};
+    try {
+      round_trips();
+    } catch (const ferry::error& failure) {
+      _exit(std::string(failure.what()).find("forked") == std::string::npos ? 1 : 0);
+    }
+    _exit(1);
+  }
+  int status = 1;
+  waitpid(child, &status, 0);
+  return before && status == 0 && round_trips();
+}
+
+/// Run with FERRY_PINNED_LIMIT=32M.
+bool keep_to_budget() {
+  bool bounded = round_trips();
+  for (std::size_t round = 0; round < 40; ++round) {
+    const ferry::pinned_array<char> changing((round * 7 % 11 + 1) * mib);
+    const ferry::pool_stats now = ferry::stats();
+    bounded = bounded && now.pinned_in_use + now.pinned_cached + now.pinned_staging <= 32 * mib;
+  }
+  // Only releasing the cache and the ring makes room for this.
+  const ferry::pinned_array<char> everything(32 * mib);
+  try {
+    const ferry::pinned_array<char> more(1);
+    return false;
+  } catch (const ferry::out_of_memory& failure) {
+    std::cout << failure.what();
+  }
+  return bounded && round_trips();
+}
+
+/// Prints how many workers there are, once all of them sleep.
+bool count_workers() {
+  const bool copied = round_trips(64 * mib);
+  for (int attempt = 0; attempt < 1000; ++attempt) {
+    int workers = 0;
+    int asleep = 0;
+    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string id;
+      std::string name;
+      std::string state;
+      std::ifstream(task.path() / "stat") >> id >> name >> state;
+      workers += name == "(ferry-worker)" ? 1 : 0;
+      asleep += name == "(ferry-worker)" && state == "S" ? 1 : 0;
+    }
+    if (asleep == workers) {
+      std::cout << workers;
+      return copied;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return false;
+}
+
+}  // namespace
+
+int main(int count, char** words) try {
+  const std::map<std::string, std::function<bool()>> scenarios{
+      {"copy", [] { return round_trips(100) && round_trips(); }},
+      {"exit", outlive_main},
+      {"fork", fork_after_start},
+      {"budget", keep_to_budget},
+      {"workers", count_workers}};
+  return count == 2 && scenarios.at(words[1])() ? 0 : 1;
+} catch (const std::exception& failure) {
+  std::cerr << failure.what();
+  return 2;
+}

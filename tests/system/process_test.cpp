@@ -1,0 +1,54 @@
+#include "support/process.hpp"
+
+#include "support/support.hpp"
+
+namespace ferry::test {
+namespace {
+
+outcome scenario(const std::string& name, const std::string& prefix = "") {
+  return run_command(prefix + " " FERRY_SCENARIO " " + name);
+}
+
+TEST(Process, ExitsQuietlyWithLiveArrays) {
+  const outcome ended = scenario("exit");
+  EXPECT_EQ(ended.status, 0);
+  EXPECT_EQ(ended.out + ended.err, "");
+}
+
+TEST(Process, AForkedChildGetsAnErrorAndItsParentGoesOn) { EXPECT_EQ(scenario("fork").status, 0); }
+
+TEST(Process, KeepsToThePinnedBudget) {
+  const outcome ended = scenario("budget", "FERRY_PINNED_LIMIT=32M");
+  EXPECT_EQ(ended.status, 0) << ended.err;
+  EXPECT_TRUE(mentions(ended.out, {"budget of 32 MiB", "FERRY_PINNED_LIMIT"}));
+  EXPECT_EQ(scenario("copy", "FERRY_PINNED_LIMIT=1").status, 0);
+}
+
+TEST(Process, WorkersFollowTheSettingAndSleepWhenIdle) {
+  EXPECT_EQ(scenario("workers", "FERRY_THREADS=3").out, "2");
+  EXPECT_EQ(scenario("workers", "FERRY_THREADS=1").out, "0");
+  EXPECT_EQ(scenario("workers", "FERRY_THREADS= LOCAL_WORLD_SIZE=4096").out, "0");
+}
+
+TEST(Process, LogsEachRouteOnlyWhenAsked) {
+  EXPECT_EQ(scenario("copy", "FERRY_LOG=1").err,
+            "ferry: 100 bytes, pageable -> device 0: driver\n"
+            "ferry: 100 bytes, device 0 -> pageable: driver\n"
+            "ferry: 8388608 bytes, pageable -> device 0: staged up\n"
+            "ferry: 8388608 bytes, device 0 -> pageable: staged down\n");
+}
+
+TEST(Process, ABadSettingIsAnErrorThatNamesIt) {
+  const outcome ended = scenario("copy", "FERRY_THREADS=many");
+  EXPECT_EQ(ended.status, 2);
+  EXPECT_TRUE(mentions(ended.err, {"FERRY_THREADS", "many"}));
+}
+
+TEST(Process, WithoutAGpuTheLibraryNeverFallsBack) {
+  const outcome ended = scenario("copy", "FERRY_BACKEND= CUDA_VISIBLE_DEVICES=");
+  EXPECT_EQ(ended.status, 2);
+  EXPECT_TRUE(mentions(ended.err, {"no usable GPU", "FERRY_BACKEND=host"}));
+}
+
+}  // namespace
+}  // namespace ferry::test

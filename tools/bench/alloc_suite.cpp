@@ -1,0 +1,111 @@
+#include "backend/backend.hpp"
+#include "bench/arena.hpp"
+#include "bench/peers.hpp"
+#include "bench/suites.hpp"
+#include "bench/table.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/array.hpp>
+#include <ferry/fill.hpp>
+#include <ferry/pool.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace ferry::tools {
+namespace {
+
+using detail::active_backend;
+using detail::format_byte_size;
+
+template <class T>
+void race_fill(bench_run& run, arena& device, std::size_t bytes, const T& value,
+               comparison& table) {
+  const std::size_t count = detail::divide_up(bytes, sizeof(T));
+  bytes = count * sizeof(T);
+  const auto spoil = [&](bool checked) {
+    if (checked) {
+      device.spoil(device.data(), bytes);
+    }
+  };
+  const auto repeats = [&](const auto& expected) {
+    const std::byte* got = device.read(device.data(), bytes).data();
+    constexpr std::size_t period = sizeof expected;
+    return std::memcmp(got, &expected, period) == 0 &&
+           std::memcmp(got, got + period, bytes - period) == 0;
+  };
+  constexpr std::byte byte{0x3c};
+  const std::array cases{
+      contender{"cudaMemset", [&] { peers::memset(device.data(), byte, bytes); }, spoil,
+                [&] { return repeats(byte); }},
+      contender{"ferry",
+                [&] { fill(view<T, 1>(reinterpret_cast<T*>(device.data()), {count}), value); },
+                spoil, [&] { return repeats(value); }}};
+  const std::string variant = fmt::format("fill with {} B", sizeof(T));
+  table.add(variant, run.race({variant, "device", bytes}, cases, run.repeat(50, 3)));
+}
+
+void measure_fill(bench_run& run, std::size_t bytes) {
+  const std::array<float, 3> triple{1.1F, -2.2F, 3.3F};
+  arena device(memory_kind::device, bytes + sizeof triple);
+  comparison table;
+  race_fill(run, device, bytes, triple[0], table);
+  race_fill(run, device, bytes, triple, table);
+  table.print(fmt::format("Filling {} of device memory", format_byte_size(bytes)));
+}
+
+void measure_pinning(bench_run& run, std::size_t bytes) {
+  const auto is_pinned = [bytes](const void* data) {
+    const detail::pointer_info found = active_backend().locate(data);
+    return found.kind == memory_kind::pinned && found.bytes >= bytes;
+  };
+  void* theirs = nullptr;
+  const auto release_theirs = [&](bool /*checked*/) {
+    if (theirs != nullptr) {
+      active_backend().release(memory_kind::pinned, std::exchange(theirs, nullptr));
+    }
+  };
+  const contender cuda{
+      "cudaHostAlloc",
+      [&] { theirs = active_backend().allocate(memory_kind::pinned, bytes, pin_flags::none); },
+      release_theirs, [&] { return is_pinned(theirs); }};
+  pinned_array<std::byte> ours;
+  const auto allocate = [&] { ours = pinned_array<std::byte>(bytes); };
+  const auto verify = [&] { return is_pinned(ours.data()); };
+  const auto release = [&](bool /*checked*/) {
+    ours = {};
+    active_backend().synchronize_device();
+  };
+  const auto release_and_trim = [&](bool checked) {
+    release(checked);
+    trim();
+  };
+  const auto cycle = [&] {
+    ours = {};
+    allocate();
+  };
+  comparison table;
+  for (const auto& [variant, entrant] :
+       {std::pair("new", contender{"ferry", allocate, release_and_trim, verify}),
+        std::pair("cached", contender{"ferry", allocate, release, verify}),
+        std::pair("released and cached",
+                  contender{.name = "ferry", .run = cycle, .verify = verify})}) {
+    table.add(variant, run.race({variant, "none", bytes, figure_scale::microseconds()},
+                                std::array{cuda, entrant}, run.repeat(5, 2)));
+  }
+  release_theirs(false);
+  table.print(fmt::format("Allocating {} of pinned memory", format_byte_size(bytes)));
+}
+
+}  // namespace
+
+void measure_alloc(bench_run& run) {
+  const std::size_t bytes = run.size(detail::gib, 64 * detail::mib);
+  measure_fill(run, bytes);
+  measure_pinning(run, bytes);
+}
+
+}  // namespace ferry::tools

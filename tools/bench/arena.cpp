@@ -1,0 +1,76 @@
+#include "bench/arena.hpp"
+
+#include "backend/context.hpp"
+#include "bench/data.hpp"
+#include "bench/peers.hpp"
+#include "cli/machine.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/array.hpp>
+
+#include <algorithm>
+
+namespace ferry::tools {
+
+using detail::mib;
+
+arena::arena(memory_kind kind, std::size_t longest_stretch, pin_flags flags)
+    : kind_(kind),
+      cpu_reads_(kind != memory_kind::device && !detail::has(flags, pin_flags::write_combined)),
+      bytes_(longest_stretch) {
+  require_room(bytes_);
+  // The CPU does not cache write-combined memory, and managed memory is placed by its case.
+  if (kind != memory_kind::managed && !detail::has(flags, pin_flags::write_combined)) {
+    bytes_ = std::max(bytes_, on_host_backend() ? 128 * mib : 1024 * mib);
+  }
+  if (kind == memory_kind::pageable) {
+    data_ = {new std::byte[bytes_], std::default_delete<std::byte[]>()};
+  } else {
+    data_ = {static_cast<std::byte*>(detail::active_backend().allocate(kind, bytes_, flags)),
+             [kind](std::byte* data) {
+               detail::attempt([&] { detail::active_backend().release(kind, data); });
+             }};
+  }
+  if (kind != memory_kind::device) {
+    fill_random({data(), bytes_});
+    return;
+  }
+  host_array<std::byte> random(bytes_);
+  fill_random(random);
+  peers::memcpy(random.data(), data(), bytes_);
+}
+
+std::byte* arena::next(std::size_t bytes) {
+  if (cursor_ + bytes > bytes_) {
+    cursor_ = 0;
+  }
+  // The gap keeps prefetchers from warming the next stretch.
+  constexpr std::size_t gap = 64 * detail::kib;
+  return data() + std::exchange(cursor_, cursor_ + detail::round_up(bytes, gap) + gap);
+}
+
+void arena::spoil(std::byte* stretch, std::size_t bytes) const {
+  constexpr std::byte spoiled{0xa5};
+  if (kind_ == memory_kind::device) {
+    peers::memset(stretch, spoiled, bytes);
+  } else {
+    std::fill_n(stretch, bytes, spoiled);
+  }
+}
+
+std::span<const std::byte> arena::read(const std::byte* stretch, std::size_t bytes) {
+  if (cpu_reads_) {
+    return {stretch, bytes};
+  }
+  read_back_.resize(std::max(bytes, read_back_.size()));
+  device_array<std::byte> by_way_of;
+  if (kind_ != memory_kind::device) {
+    by_way_of = device_array<std::byte>(bytes);
+    peers::memcpy(stretch, by_way_of.data(), bytes);
+    stretch = by_way_of.data();
+  }
+  peers::memcpy(stretch, read_back_.data(), bytes);
+  return {read_back_.data(), bytes};
+}
+
+}  // namespace ferry::tools

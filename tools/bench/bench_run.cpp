@@ -1,0 +1,116 @@
+#include "bench/bench_run.hpp"
+
+#include "backend/backend.hpp"
+#include "cli/machine.hpp"
+#include "system/byte_size.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+
+namespace ferry::tools {
+namespace {
+
+using clock = std::chrono::steady_clock;
+
+/// Shown only on a terminal, and erased when done.
+class progress_bar {
+ public:
+  explicit progress_bar(std::string label) : label_(std::move(label)) {}
+  progress_bar(const progress_bar&) = delete;
+  progress_bar& operator=(const progress_bar&) = delete;
+  ~progress_bar() { print(""); }
+
+  void show(int done, int total) const {
+    constexpr int width = 24;
+    const auto filled = static_cast<std::size_t>(static_cast<long long>(width) * done / total);
+    print(fmt::format("[{:<{}}] {}", std::string(filled, '#'), width, label_).c_str());
+  }
+
+ private:
+  void print(const char* text) const noexcept {
+    if (visible_) {
+      static_cast<void>(std::fprintf(stderr, "\r\033[K%s", text));
+    }
+  }
+
+  std::string label_;
+  bool visible_ = isatty(STDERR_FILENO) != 0;
+};
+
+double take_sample(const contender& entrant, bool checked, result& outcome) {
+  entrant.prepare(checked);
+  const clock::time_point start = clock::now();
+  entrant.run();
+  const std::chrono::duration<double> taken = clock::now() - start;
+  if (checked && !entrant.verify()) {
+    outcome.verified = false;
+  }
+  return taken.count();
+}
+
+/// Lets ferry's workers fall asleep, so that they neither slow a peer nor start ferry's turn awake.
+void settle() {
+  for (const auto until = clock::now() + std::chrono::milliseconds(1); clock::now() < until;) {
+  }
+}
+
+}  // namespace
+
+std::size_t bench_run::size(std::size_t on_gpu, std::size_t on_host) const {
+  return options_.size.value_or(on_host_backend() ? on_host : on_gpu);
+}
+
+int bench_run::repeat(int on_gpu, int on_host) const {
+  return options_.repeat.value_or(on_host_backend() ? on_host : on_gpu);
+}
+
+std::string bench_run::managed_skipped() const {
+  if (!detail::active_backend().properties(options_.device).has_concurrent_managed_access) {
+    return "this GPU cannot migrate managed memory";
+  }
+  return options_.managed || on_host_backend() ? "" : "runs only with --managed";
+}
+
+std::vector<result> bench_run::race(const workload& work, std::span<const contender> contenders,
+                                    int repeat) {
+  constexpr int samples_per_turn = 5;
+  std::vector<result> outcomes;
+  for (const contender& entrant : contenders) {
+    outcomes.push_back({.suite = suite_,
+                        .name = entrant.name,
+                        .work = work,
+                        .verified = entrant.skipped.empty(),
+                        .skipped = entrant.skipped});
+  }
+  const progress_bar progress(
+      fmt::format("{} {} {}", work.variant, detail::format_byte_size(work.bytes), work.direction));
+  for (int first = 0; first < repeat; first += samples_per_turn) {
+    progress.show(first, repeat);
+    for (std::size_t index = 0; index < contenders.size(); ++index) {
+      if (!contenders[index].skipped.empty()) {
+        continue;
+      }
+      if (first == 0) {
+        take_sample(contenders[index], true, outcomes[index]);
+      }
+      settle();
+      for (int sample = first; sample < std::min(first + samples_per_turn, repeat); ++sample) {
+        outcomes[index].samples.push_back(
+            take_sample(contenders[index], sample == repeat - 1, outcomes[index]));
+      }
+    }
+  }
+  results_.insert(results_.end(), outcomes.begin(), outcomes.end());
+  return outcomes;
+}
+
+void bench_run::note(const std::string& name, const std::string& variant, const std::string& unit,
+                     double figure) {
+  results_.push_back({suite_, name, {variant, "none", 0, {unit}}, {figure}, true});
+}
+
+}  // namespace ferry::tools

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+
+namespace ferry::tools {
+
+/// Whether a suite can hold its several buffers of this size.
+[[nodiscard]] bool has_room(std::size_t bytes);
+
+/// Refuses a buffer size that would end in the system's out-of-memory killer, not in a message.
+void require_room(std::size_t bytes);
+
+/// Calls `visit(first, count)` for parts of [0, total), on many threads.
+void for_each_part(std::size_t total, const std::function<void(std::size_t, std::size_t)>& visit);
+
+template <class Predicate>
+[[nodiscard]] bool holds_for_all(std::size_t total, Predicate holds) {
+  std::atomic<bool> all = true;
+  for_each_part(total, [&](std::size_t first, std::size_t count) {
+    for (std::size_t at = first; at < first + count; ++at) {
+      if (!holds(at)) {
+        all = false;
+      }
+    }
+  });
+  return all;
+}
+
+void fill_random(std::span<std::byte> bytes);
+
+/// The side of the square matrix of floats that takes about `bytes`.
+[[nodiscard]] std::size_t side_of_square(std::size_t bytes);
+
+/// Uniform in [-1, 1], in memory from `new`.
+[[nodiscard]] std::unique_ptr<float[]> random_floats(std::size_t count);
+
+}  // namespace ferry::tools

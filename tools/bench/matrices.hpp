@@ -1,0 +1,53 @@
+#pragma once
+
+#include "bench/bench_run.hpp"
+#include "bench/cublas.hpp"
+
+#include <ferry/array.hpp>
+#include <ferry/matmul.hpp>
+
+#include <map>
+#include <memory>
+#include <string>
+
+namespace ferry::tools {
+
+/// A product of random matrices in ordinary memory, and on the GPU if they are wanted there.
+class matrices {
+ public:
+  matrices(std::size_t m, std::size_t n, std::size_t k, bool also_on_gpu);
+
+  [[nodiscard]] float_product on_host() const { return {m_, n_, k_, a_.get(), b_.get(), c_.get()}; }
+  [[nodiscard]] float_product on_gpu() {
+    return {m_, n_, k_, gpu_a_.data(), gpu_b_.data(), gpu_c_.data()};
+  }
+
+  /// As "4096" or "1000x3000x5000".
+  [[nodiscard]] std::string label() const;
+  [[nodiscard]] workload work(const std::string& variant, const char* direction) const;
+
+  /// A contender whose `run` leaves the product in the `c` on the GPU, or else on the host.
+  [[nodiscard]] contender multiplier(const std::string& name, bool writes_gpu,
+                                     std::function<void()> run);
+  [[nodiscard]] contender by_ferry(const std::string& name, bool from_gpu,
+                                   const matmul_options& options = {});
+
+  /// The relative error against float64 that a contender's last check found.
+  [[nodiscard]] double error_of(const std::string& name) const { return errors_.at(name); }
+
+ private:
+  [[nodiscard]] double sampled_error() const;
+
+  std::size_t m_;
+  std::size_t n_;
+  std::size_t k_;
+  std::unique_ptr<float[]> a_;
+  std::unique_ptr<float[]> b_;
+  std::unique_ptr<float[]> c_;
+  device_array<float> gpu_a_;
+  device_array<float> gpu_b_;
+  device_array<float> gpu_c_;
+  std::map<std::string, double> errors_;
+};
+
+}  // namespace ferry::tools

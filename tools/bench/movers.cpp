@@ -1,0 +1,63 @@
+#include "bench/movers.hpp"
+
+#include "bench/peers.hpp"
+
+#include <ferry/copy.hpp>
+
+#include <cstring>
+#include <memory>
+#include <utility>
+
+namespace ferry::tools {
+
+pattern pattern::dense(std::size_t bytes) {
+  return {bytes, bytes, [bytes](const std::byte* src, const std::byte* dst) {
+            return std::memcmp(src, dst, bytes) == 0;
+          }};
+}
+
+contender mover(std::string name, endpoints ends, const pattern& moved, copy_function copy,
+                cache_state cache, copy_function set_up) {
+  struct stretches {
+    std::byte* src = nullptr;
+    std::byte* dst = nullptr;
+  };
+  const auto now = std::make_shared<stretches>();
+  return {.name = std::move(name),
+          .run = [now, copy = std::move(copy)] { copy(now->src, now->dst); },
+          .prepare =
+              [=, set_up = std::move(set_up)](bool checked) {
+                if (cache == cache_state::cold || now->src == nullptr) {
+                  *now = {ends.from->next(moved.src_bytes), ends.to->next(moved.dst_bytes)};
+                }
+                if (checked) {
+                  ends.to->spoil(now->dst, moved.dst_bytes);
+                }
+                if (set_up) {
+                  set_up(now->src, now->dst);
+                }
+              },
+          .verify =
+              [=] {
+                return moved.arrived(ends.from->read(now->src, moved.src_bytes).data(),
+                                     ends.to->read(now->dst, moved.dst_bytes).data());
+              }};
+}
+
+contender cuda_mover(std::string name, endpoints ends, std::size_t bytes, cache_state cache) {
+  const bool complete = ends.from->kind() == memory_kind::pinned ||
+                        ends.to->kind() == memory_kind::pinned ||
+                        ends.to->kind() == memory_kind::pageable;
+  return mover(
+      std::move(name), ends, pattern::dense(bytes),
+      [=](const std::byte* src, std::byte* dst) { peers::memcpy(src, dst, bytes, !complete); },
+      cache);
+}
+
+contender ferry_mover(std::string name, endpoints ends, std::size_t bytes, cache_state cache) {
+  return mover(
+      std::move(name), ends, pattern::dense(bytes),
+      [bytes](const std::byte* src, std::byte* dst) { copy_bytes(src, dst, bytes); }, cache);
+}
+
+}  // namespace ferry::tools

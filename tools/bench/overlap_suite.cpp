@@ -1,0 +1,266 @@
+#include "backend/host/host_backend.hpp"
+#include "bench/addends.hpp"
+#include "bench/matrices.hpp"
+#include "bench/movers.hpp"
+#include "bench/suites.hpp"
+#include "bench/table.hpp"
+#include "bench/user_kernels.hpp"
+#include "cli/machine.hpp"
+
+#include <ferry/add.hpp>
+#include <ferry/pipeline.hpp>
+
+#include <fmt/core.h>
+
+#include <chrono>
+
+namespace ferry::tools {
+namespace {
+
+using detail::active_backend;
+using detail::format_byte_size;
+using detail::gib;
+using detail::mib;
+using word = std::uint32_t;
+
+/// Upload, a kernel that takes about as long, and download.
+class scramble_job {
+ public:
+  scramble_job(std::size_t bytes, const std::byte* pinned)
+      : count_(bytes / sizeof(word)), in_(count_), out_(count_) {
+    const double upload = seconds([&] { peers::memcpy(pinned, in_.data(), bytes); });
+    for (int attempt = 0; attempt < 4 && !on_host_backend(); ++attempt) {
+      const double kernel = seconds([&] { run_whole(in_.data(), out_.data()); });
+      rounds_ = static_cast<unsigned>(std::clamp(rounds_ * upload / kernel, 1.0, 1e5));
+    }
+  }
+
+  [[nodiscard]] pattern moved() const {
+    // The rounds compose into one step of the same form.
+    word factor = 1;
+    word increment = 0;
+    for (unsigned round = 0; round < rounds_; ++round) {
+      factor *= scramble_factor;
+      increment = increment * scramble_factor + scramble_increment;
+    }
+    return {in_.size_bytes(), in_.size_bytes(),
+            [=, count = count_](const std::byte* src, const std::byte* dst) {
+              return holds_for_all(count, [=](std::size_t at) {
+                return words(dst)[at] == words(src)[at] * factor + increment;
+              });
+            }};
+  }
+
+  void serially(const std::byte* src, std::byte* dst) {
+    peers::memcpy(src, in_.data(), in_.size_bytes(), false);
+    launch(in_.data(), out_.data(), count_, cudaStreamLegacy);
+    peers::memcpy(out_.data(), dst, out_.size_bytes(), false);
+  }
+
+  /// The textbook way: chunks dealt to a few streams, each uploading, computing and downloading.
+  void by_hand(const std::byte* src, std::byte* dst, std::size_t chunk_bytes) {
+    const std::size_t step = chunk_bytes / sizeof(word);
+    for (std::size_t first = 0; first < count_; first += step) {
+      cudaStream_t queue = streams_.at(first / step % streams_.size());
+      const std::size_t count = std::min(step, count_ - first);
+      active_backend().copy(words(src) + first, in_.data() + first, count * sizeof(word), queue);
+      launch(in_.data() + first, out_.data() + first, count, queue);
+      active_backend().copy(out_.data() + first, words(dst) + first, count * sizeof(word), queue);
+    }
+    active_backend().synchronize_device();
+  }
+
+  void by_ferry(const std::byte* src, std::byte* dst) const {
+    pipeline(inputs(std::span(words(src), count_)), outputs(std::span(words(dst), count_)),
+             [this](const chunk& part, auto in, auto out) {
+               launch(in.data(), out.data(), in.size(), part.stream);
+             });
+  }
+
+  void on_managed(const std::byte* src, std::byte* dst) const {
+    run_whole(words(src), words(dst));
+    to_host(dst);
+  }
+
+  void to_host(const std::byte* managed) const {
+    active_backend().prefetch(managed, in_.size_bytes(), cudaCpuDeviceId, cudaStreamLegacy);
+    peers::wait();
+  }
+
+ private:
+  static word* words(const std::byte* data) {
+    return reinterpret_cast<word*>(detail::erase_pointer(data));
+  }
+
+  /// Of the second of two runs.
+  static double seconds(const std::function<void()>& action) {
+    action();
+    const auto start = std::chrono::steady_clock::now();
+    action();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  void run_whole(const word* in, word* out) const {
+    launch(in, out, count_, cudaStreamLegacy);
+    peers::wait();
+  }
+
+  void launch(const word* in, word* out, std::size_t count, cudaStream_t queue) const {
+    auto* simulator = dynamic_cast<detail::host_backend*>(&active_backend());
+    if (simulator == nullptr) {
+      launch_scramble(in, out, count, rounds_, queue);
+      return;
+    }
+    const detail::piece all{detail::erase_pointer(in), detail::erase_pointer(out),
+                            static_cast<std::ptrdiff_t>(count * sizeof(word))};
+    simulator->enqueue(queue, [simulator, all, count, device = current_device().get()] {
+      const word* from = words(simulator->memory().reveal(all, detail::side::src, device));
+      std::transform(from, from + count,
+                     words(simulator->memory().reveal(all, detail::side::dst, device)),
+                     [](word value) { return value * scramble_factor + scramble_increment; });
+    });
+  }
+
+  std::size_t count_;
+  device_array<word> in_;
+  device_array<word> out_;
+  unsigned rounds_ = on_host_backend() ? 1 : 1000;
+  std::array<stream, 4> streams_{stream(), stream(), stream(), stream()};
+};
+
+/// A row for each case, beside the fastest of those whose names start with `baseline`.
+void print_race(const std::string& title, const std::vector<result>& race,
+                const std::string& baseline) {
+  double best = 0;
+  for (const result& each : race) {
+    best = each.verified && each.name.starts_with(baseline) ? std::max(best, each.figures().median)
+                                                            : best;
+  }
+  std::vector<std::vector<std::string>> rows{
+      {"", "ms", race.front().work.scale.unit, "x " + baseline}};
+  for (const result& each : race) {
+    if (each.verified) {
+      const double rate = each.figures().median;
+      rows.push_back({each.name, format_figure(each.median_sample() * 1e3), format_figure(rate),
+                      best > 0 ? fmt::format("{:.2f}", rate / best) : "-"});
+    } else {
+      rows.push_back({each.name, "-", "-", "-", each.skipped.empty() ? "WRONG" : each.skipped});
+    }
+  }
+  print_table(title + " (medians)", rows);
+}
+
+void measure_pipeline(bench_run& run, std::size_t bytes) {
+  arena_pair pageable(memory_kind::pageable, bytes);
+  arena_pair pinned(memory_kind::pinned, bytes);
+  scramble_job job(bytes, pinned.source.data());
+  const auto in = [&](const std::string& name, arena_pair& memory, copy_function work,
+                      copy_function set_up = {}) {
+    return mover(name, {&memory.source, &memory.sink}, job.moved(), std::move(work),
+                 cache_state::cold, std::move(set_up));
+  };
+  const auto serially = std::bind_front(&scramble_job::serially, &job);
+  const auto by_ferry = std::bind_front(&scramble_job::by_ferry, &job);
+  std::vector<contender> cases{in("serial, pageable", pageable, serially),
+                               in("serial, pinned", pinned, serially)};
+  for (const std::size_t chunk_bytes : {4 * mib, 16 * mib, 64 * mib}) {
+    cases.push_back(in("streams, pinned, " + format_byte_size(chunk_bytes), pinned,
+                       [&job, chunk_bytes](const std::byte* src, std::byte* dst) {
+                         job.by_hand(src, dst, chunk_bytes);
+                       }));
+  }
+  std::optional<arena_pair> managed;
+  if (run.managed_skipped().empty()) {
+    cases.push_back(in("managed", managed.emplace(memory_kind::managed, bytes),
+                       std::bind_front(&scramble_job::on_managed, &job),
+                       [&job](const std::byte* src, std::byte* /*dst*/) { job.to_host(src); }));
+  } else {
+    cases.push_back({.name = "managed", .skipped = run.managed_skipped()});
+  }
+  cases.push_back(in("ferry, pinned", pinned, by_ferry));
+  cases.push_back(in("ferry, pageable", pageable, by_ferry));
+  print_race(
+      fmt::format("{} through a kernel about as long as its upload", format_byte_size(bytes)),
+      run.race({"pipeline", "both", bytes}, cases, run.repeat(5, 2)), "streams");
+}
+
+void measure_add(bench_run& run, std::size_t bytes) {
+  addends all(bytes / sizeof(float));
+  const auto serially = [&] {
+    peers::memcpy(all.a.get(), all.gpu_a.data(), bytes, false);
+    peers::memcpy(all.b.get(), all.gpu_b.data(), bytes, false);
+    add(all.gpu_a, all.gpu_b, all.gpu_c, cudaStreamLegacy);
+    peers::memcpy(all.gpu_c.data(), all.c.get(), bytes, false);
+  };
+  const auto by_ferry = [&] {
+    add(std::span(all.a.get(), all.count), std::span(all.b.get(), all.count),
+        std::span(all.c.get(), all.count));
+  };
+  const std::array cases{all.adder("serial", false, serially), all.adder("ferry", false, by_ferry)};
+  print_race(fmt::format("Adding {} operands from and to pageable memory", format_byte_size(bytes)),
+             run.race({"add", "both", 3 * bytes}, cases, run.repeat(3, 2)), "serial");
+}
+
+/// Returns the rate of ferry's kernel on the GPU's own memory.
+double measure_matmul(bench_run& run, std::size_t side) {
+  matrices product(side, side, side, true);
+  const float_product host = product.on_host();
+  const float_product gpu = product.on_gpu();
+  const std::size_t bytes = side * side * sizeof(float);
+  std::vector<contender> cases{product.multiplier("serial cublasSgemm", false, [&] {
+    peers::memcpy(host.a, detail::erase_pointer(gpu.a), bytes, false);
+    peers::memcpy(host.b, detail::erase_pointer(gpu.b), bytes, false);
+    cublas::multiply(gpu);
+    peers::memcpy(gpu.c, host.c, bytes, false);
+  })};
+  for (const int block : {2048, 4096, 8192}) {
+    cases.push_back(product.multiplier(fmt::format("cublasXtSgemm, {}", block), false,
+                                       [host, block] { cublas::multiply_from_host(host, block); }));
+  }
+  for (contender& each : cases) {
+    each.skipped = cublas::skipped();
+  }
+  cases.push_back(product.by_ferry("ferry", false));
+  cases.push_back(product.by_ferry("ferry, all on the GPU", true));
+  const std::vector<result> race =
+      run.race(product.work("matmul", "both"), cases, run.repeat(3, 2));
+  print_race(fmt::format("Multiplying floats from and to pageable memory, {}", side), race,
+             "serial");
+  return race.back().figures().median;
+}
+
+void measure_huge_matmul(bench_run& run, double rate_on_gpu) {
+  constexpr std::size_t side = 32768;
+  constexpr std::size_t limit = 4 * gib;
+  if (!has_room(side * side * sizeof(float))) {
+    const contender left_out{.name = "ferry", .skipped = "needs 48 GiB of host memory"};
+    print_race("Multiplying floats, 32768",
+               run.race({"held matmul 32768", "both"}, {&left_out, 1}, 1), "ferry");
+    return;
+  }
+  matrices product(side, side, side, false);
+  const contender ours = product.by_ferry("ferry", false, {.device_memory_limit = limit});
+  const result outcome =
+      run.race(product.work("held matmul", "both"), {&ours, 1}, run.repeat(1, 1)).front();
+  const double rate = outcome.figures().median;
+  print_table(
+      fmt::format("Multiplying floats from and to pageable memory, {}, in {} of device memory",
+                  side, format_byte_size(limit)),
+      {{"", "TFLOP/s", "x all on the GPU, above"},
+       {"ferry", outcome.verified ? format_figure(rate) : "WRONG",
+        fmt::format("{:.2f}", rate / rate_on_gpu)}});
+}
+
+}  // namespace
+
+void measure_overlap(bench_run& run) {
+  const std::size_t bytes = detail::round_up(run.size(gib, 64 * mib), sizeof(word));
+  measure_pipeline(run, bytes);
+  measure_add(run, bytes);
+  const double rate_on_gpu = measure_matmul(run, side_of_square(run.size(256 * mib, mib)));
+  if (!run.options().size && !on_host_backend()) {
+    measure_huge_matmul(run, rate_on_gpu);
+  }
+}
+
+}  // namespace ferry::tools

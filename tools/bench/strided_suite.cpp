@@ -1,0 +1,258 @@
+#include "bench/data.hpp"
+#include "bench/movers.hpp"
+#include "bench/peers.hpp"
+#include "bench/suites.hpp"
+#include "bench/table.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/copy.hpp>
+#include <ferry/cuda_array.hpp>
+#include <ferry/rows.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+namespace ferry::tools {
+namespace {
+
+using detail::format_byte_size;
+using detail::mib;
+
+/// Rows of bytes, with a pitch on each side.
+struct row_layout {
+  std::size_t count;
+  std::size_t width;
+  std::size_t src_pitch;
+  std::size_t dst_pitch;
+
+  [[nodiscard]] std::size_t bytes() const { return count * width; }
+
+  [[nodiscard]] pattern moved() const {
+    return {count * src_pitch, count * dst_pitch,
+            [rows = *this](const std::byte* src, const std::byte* dst) {
+              for (std::size_t row = 0; row < rows.count; ++row) {
+                if (std::memcmp(src + row * rows.src_pitch, dst + row * rows.dst_pitch,
+                                rows.width) != 0) {
+                  return false;
+                }
+              }
+              return true;
+            }};
+  }
+
+  [[nodiscard]] contender by_cuda(endpoints ends) const {
+    const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
+    detail::shape form{.run = number(width)};
+    form.push({number(count), number(src_pitch), number(dst_pitch)});
+    return mover("cudaMemcpy2D", ends, moved(), [form](const std::byte* src, std::byte* dst) {
+      peers::memcpy_2d({src, dst, form.bytes(), &form});
+    });
+  }
+
+  /// As a volume, if there are several `slices`.
+  [[nodiscard]] contender by_ferry(endpoints ends, std::size_t slices = 1) const {
+    return mover("ferry", ends, moved(), [rows = *this, slices](std::byte* src, std::byte* dst) {
+      const std::size_t height = rows.count / slices;
+      const auto side = [&](std::byte* data, std::size_t pitch) {
+        return view<std::byte, 3>(data, {slices, height, rows.width}, {height * pitch, pitch, 1});
+      };
+      copy(side(src, rows.src_pitch), side(dst, rows.dst_pitch));
+    });
+  }
+};
+
+class strided_suite {
+ public:
+  strided_suite(bench_run& run, std::size_t bytes)
+      : run_(run),
+        bytes_(std::max(bytes, mib)),
+        repeat_(run.repeat(5, 2)),
+        pageable_(memory_kind::pageable, 2 * bytes_),
+        pinned_(memory_kind::pinned, 2 * bytes_),
+        device_(memory_kind::device, 2 * bytes_) {}
+
+  void host_rows(arena_pair& host, const std::string& memory) {
+    comparison table;
+    for (const bool up : {true, false}) {
+      for (const std::size_t width : widths) {
+        const row_layout rows{count_of(width), width, up ? 2 * width : width,
+                              up ? width : 2 * width};
+        const endpoints ends = crossing(up, host, device_);
+        const std::array cases{rows.by_cuda(ends), dense_pinned(up, rows.bytes()),
+                               rows.by_ferry(ends)};
+        table.add(fmt::format("{} {}", format_byte_size(width), direction_name(up)),
+                  run_.race({fmt::format("{} rows of {} B", memory, width), direction_name(up),
+                             rows.bytes()},
+                            cases, repeat_));
+      }
+    }
+    table.print(fmt::format(
+        "Rows in {} memory, with a pitch of twice their width, and dense on the GPU", memory));
+  }
+
+  void pageable_rows() { host_rows(pageable_, "pageable"); }
+  void pinned_rows() { host_rows(pinned_, "pinned"); }
+
+  void device_rows() {
+    comparison table;
+    for (const std::size_t width : widths) {
+      const row_layout rows{count_of(width), width, 2 * width, width};
+      const endpoints ends{&device_.source, &device_.sink};
+      const std::array cases{rows.by_cuda(ends), rows.by_ferry(ends)};
+      table.add(format_byte_size(width),
+                run_.race({fmt::format("device rows of {} B", width), "device", rows.bytes()},
+                          cases, 4 * repeat_));
+    }
+    table.print("Rows gathered within the GPU, from a pitch of twice their width");
+  }
+
+  void layouts() {
+    comparison table;
+    for (const bool up : {true, false}) {
+      const auto add = [&](const std::string& variant, std::size_t bytes, const contender& ours) {
+        const std::array cases{dense_pinned(up, bytes),
+                               ferry_mover("dense ferry", crossing(up, pageable_, device_), bytes),
+                               ours};
+        table.add(fmt::format("{} {}", variant, direction_name(up)),
+                  run_.race({variant, direction_name(up), bytes}, cases, 2 * repeat_));
+      };
+      for (const auto& [variant, width, slices] :
+           {std::tuple("pitched 2D", 20000U, 1U), std::tuple("pitched 3D", 2000U, 128U)}) {
+        const std::size_t pitch = detail::pitch_for(width);
+        const row_layout rows{bytes_ / width / slices * slices, width, up ? width : pitch,
+                              up ? pitch : width};
+        add(variant, rows.bytes(), rows.by_ferry(crossing(up, pageable_, device_), slices));
+      }
+      for (const std::size_t width : {4096U, 32768U}) {
+        add(fmt::format("separate rows of {} B", width), bytes_ / width * width,
+            separate_rows(up, bytes_ / width, width));
+      }
+      const std::size_t side = side_of_square(bytes_);
+      add(fmt::format("transposed {0}x{0}", side), side * side * sizeof(float),
+          transposed(up, side));
+      add("CUDA array", side * side * sizeof(float), through_cuda_array(up, side));
+    }
+    table.print("Pageable memory and other layouts");
+  }
+
+ private:
+  static constexpr std::array<std::size_t, 7> widths{4, 16, 64, 256, 1024, 4096, 65536};
+
+  /// `cudaMemcpy2D` takes seconds for more rows than this.
+  [[nodiscard]] std::size_t count_of(std::size_t width) const {
+    return std::min(bytes_ / width, bytes_ / 16);
+  }
+
+  contender dense_pinned(bool up, std::size_t bytes) {
+    return cuda_mover("dense pinned", crossing(up, pinned_, device_), bytes);
+  }
+
+  contender transposed(bool up, std::size_t side) {
+    const std::size_t bytes = side * side * sizeof(float);
+    const pattern moved{bytes, bytes, [side](const std::byte* src, const std::byte* dst) {
+                          for (std::size_t index = 0; index < side * side; ++index) {
+                            const std::size_t mirrored = index % side * side + index / side;
+                            if (std::memcmp(src + mirrored * sizeof(float),
+                                            dst + index * sizeof(float), sizeof(float)) != 0) {
+                              return false;
+                            }
+                          }
+                          return true;
+                        }};
+    return mover("ferry", crossing(up, pageable_, device_), moved,
+                 [side](std::byte* src, std::byte* dst) {
+                   copy(matrix(src, side).transposed(), matrix(dst, side));
+                 });
+  }
+
+  contender through_cuda_array(bool up, std::size_t side) {
+    const std::size_t bytes = side * side * sizeof(float);
+    const auto image = std::make_shared<cuda_array<float, 2>>(dims<2>(side, side));
+    const auto write = [=](std::byte* src, std::byte* /*dst*/) { copy(matrix(src, side), *image); };
+    const auto read = [=](std::byte* /*src*/, std::byte* dst) { copy(*image, matrix(dst, side)); };
+    if (!up) {
+      return mover("ferry", crossing(up, pageable_, device_), pattern::dense(bytes), read,
+                   cache_state::cold, write);
+    }
+    const auto checked_at = std::make_shared<std::byte*>();
+    contender upload = mover(
+        "ferry", crossing(up, pageable_, device_), pattern::dense(bytes), write, cache_state::cold,
+        [checked_at](std::byte* /*src*/, std::byte* dst) { *checked_at = dst; });
+    upload.verify = [=, verify = std::move(upload.verify)] {
+      read(nullptr, *checked_at);
+      return verify();
+    };
+    return upload;
+  }
+
+  /// Several sets of rows take turns, so that each is cold.
+  contender separate_rows(bool up, std::size_t count, std::size_t width) {
+    using matrix_rows = std::vector<std::vector<std::byte>>;
+    struct state {
+      std::array<matrix_rows, 4> sets;
+      std::size_t turn = 0;
+      std::byte* on_device = nullptr;
+      matrix_rows& rows() { return sets.at(turn % sets.size()); }
+    };
+    const auto now = std::make_shared<state>();
+    const std::size_t bytes = count * width;
+    for (matrix_rows& rows : now->sets) {
+      const std::byte* random = pageable_.source.next(bytes);
+      for (std::size_t row = 0; row < count; ++row) {
+        rows.emplace_back(random + row * width, random + (row + 1) * width);
+      }
+    }
+    arena* device = up ? &device_.sink : &device_.source;
+    return {.name = "ferry",
+            .run =
+                [=] {
+                  const view<std::byte, 2> dense(now->on_device, {count, width});
+                  up ? copy(now->rows(), dense) : copy(dense, now->rows());
+                },
+            .prepare =
+                [=](bool checked) {
+                  ++now->turn;
+                  now->on_device = device->next(bytes);
+                  if (checked && up) {
+                    device->spoil(now->on_device, bytes);
+                  } else if (checked) {
+                    std::ranges::for_each(now->rows(),
+                                          [](auto& row) { std::ranges::fill(row, std::byte{0}); });
+                  }
+                },
+            .verify =
+                [=] {
+                  const std::byte* expected = device->read(now->on_device, bytes).data();
+                  return std::ranges::all_of(now->rows(), [&](const auto& row) {
+                    return std::memcmp(row.data(), std::exchange(expected, expected + width),
+                                       width) == 0;
+                  });
+                }};
+  }
+
+  static view<float, 2> matrix(std::byte* data, std::size_t side) {
+    return {reinterpret_cast<float*>(data), {side, side}};
+  }
+
+  bench_run& run_;
+  std::size_t bytes_;
+  int repeat_;
+  arena_pair pageable_;
+  arena_pair pinned_;
+  arena_pair device_;
+};
+
+}  // namespace
+
+void measure_strided(bench_run& run) {
+  strided_suite all(run, run.size(256 * mib, 16 * mib));
+  all.pageable_rows();
+  all.pinned_rows();
+  all.device_rows();
+  all.layouts();
+}
+
+}  // namespace ferry::tools

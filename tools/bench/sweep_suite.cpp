@@ -1,0 +1,161 @@
+#include "bench/movers.hpp"
+#include "bench/peers.hpp"
+#include "bench/suites.hpp"
+#include "bench/table.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/copy.hpp>
+#include <ferry/pool.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <ctime>
+#include <memory>
+#include <thread>
+
+namespace ferry::tools {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::format_byte_size;
+using detail::gib;
+using detail::kib;
+using detail::mib;
+
+std::vector<std::size_t> sizes_up_to(std::size_t largest,
+                                     std::initializer_list<std::size_t> usual) {
+  std::vector<std::size_t> sizes;
+  std::ranges::copy_if(usual, std::back_inserter(sizes),
+                       [&](std::size_t size) { return size < largest; });
+  sizes.push_back(largest);
+  return sizes;
+}
+
+class sweep {
+ public:
+  sweep(bench_run& run, std::size_t largest)
+      : run_(run),
+        largest_(largest),
+        pageable_(memory_kind::pageable, largest),
+        pinned_(memory_kind::pinned, largest),
+        device_(memory_kind::device, largest) {}
+
+  void busy(bool up, cache_state cache) {
+    const char* variant = cache == cache_state::cold ? "cold" : "hot";
+    std::vector<std::vector<std::string>> rows;
+    for (const std::size_t bytes :
+         sizes_up_to(largest_, {4 * kib, 16 * kib, 64 * kib, 256 * kib, 512 * kib, mib, 2 * mib,
+                                4 * mib, 16 * mib, 128 * mib})) {
+      const std::array cases{cuda_mover("pageable", crossing(up, pageable_, device_), bytes, cache),
+                             ferry_mover("ferry", crossing(up, pageable_, device_), bytes, cache),
+                             cuda_mover("pinned", crossing(up, pinned_, device_), bytes, cache)};
+      const int repeat =
+          run_.repeat(static_cast<int>(std::clamp<std::size_t>(4 * gib / bytes, 10, 200)), 5);
+      add_row(rows, run_.race({variant, direction_name(up), bytes}, cases, repeat));
+    }
+    print_table(fmt::format("Cache-{}, {} (medians)", variant, direction_name(up)), rows);
+  }
+
+  void after_idleness(bool up) {
+    std::vector<std::vector<std::string>> rows;
+    for (const std::size_t bytes :
+         sizes_up_to(std::min(largest_, 4 * mib), {4 * kib, 256 * kib, mib})) {
+      std::array cases{
+          cuda_mover("pageable", crossing(up, pageable_, device_), bytes, cache_state::hot),
+          ferry_mover("ferry", crossing(up, pageable_, device_), bytes, cache_state::hot)};
+      for (contender& each : cases) {
+        each.prepare = [prepare = std::move(each.prepare)](bool checked) {
+          prepare(checked);
+          std::this_thread::sleep_for(100ms);
+        };
+      }
+      add_row(rows, run_.race({"idle", direction_name(up), bytes}, cases, run_.repeat(10, 2)));
+    }
+    print_table(fmt::format("After 100 ms of idleness, {} (medians)", direction_name(up)), rows);
+  }
+
+  void into_untouched_pages() {
+    const std::size_t bytes = largest_;
+    std::byte* src = device_.source.data();
+    std::unique_ptr<std::byte[]> fresh;
+    const auto renew = [&](bool /*checked*/) {
+      fresh = nullptr;
+      fresh = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    };
+    const auto arrived = [&] {
+      return std::memcmp(device_.source.read(src, bytes).data(), fresh.get(), bytes) == 0;
+    };
+    const std::array cases{
+        contender{"pageable", [&] { peers::memcpy(src, fresh.get(), bytes, false); }, renew,
+                  arrived},
+        contender{"ferry", [&] { copy_bytes(src, fresh.get(), bytes); }, renew, arrived}};
+    std::vector<std::vector<std::string>> rows;
+    add_row(rows, run_.race({"untouched", "down", bytes}, cases, run_.repeat(3, 2)));
+    print_table("Into newly allocated memory, down (medians)", rows);
+  }
+
+  void footprint() {
+    const auto pinned_bytes = static_cast<double>(stats().pinned_staging);
+    std::this_thread::sleep_for(10ms);
+    constexpr std::chrono::duration<double> watched = 500ms;
+    const std::clock_t before = std::clock();
+    std::this_thread::sleep_for(watched);
+    const double idle_percent =
+        100.0 * static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC / watched.count();
+    run_.note("ferry", "pinned memory", "MiB", pinned_bytes / mib);
+    run_.note("ferry", "idle CPU", "%", idle_percent);
+    print_table("What ferry holds afterwards",
+                {{"pinned memory", fmt::format("{:g} MiB", pinned_bytes / mib)},
+                 {"CPU use of the idle process", fmt::format("{:.2f}%", idle_percent)}});
+  }
+
+ private:
+  /// The race is of `cudaMemcpy`, ferry and perhaps pinned memory.
+  static void add_row(std::vector<std::vector<std::string>>& rows,
+                      const std::vector<result>& race) {
+    const bool with_pinned = race.size() > 2;
+    if (rows.empty()) {
+      rows.push_back({"", "pageable us", "ferry us", "pageable GB/s", "ferry GB/s", "x pageable"});
+      if (with_pinned) {
+        rows.back().insert(rows.back().end(), {"pinned GB/s", "x pinned"});
+      }
+    }
+    const result& plain = race[0];
+    const result& ours = race[1];
+    const auto times = [&](const result& peer) {
+      return fmt::format("{:.2f}", peer.median_sample() / ours.median_sample());
+    };
+    rows.push_back({format_byte_size(ours.work.bytes), format_figure(plain.median_sample() * 1e6),
+                    format_figure(ours.median_sample() * 1e6),
+                    format_figure(plain.figures().median), format_figure(ours.figures().median),
+                    times(plain)});
+    if (with_pinned) {
+      rows.back().insert(rows.back().end(),
+                         {format_figure(race[2].figures().median), times(race[2])});
+    }
+  }
+
+  bench_run& run_;
+  std::size_t largest_;
+  arena_pair pageable_;
+  arena_pair pinned_;
+  arena_pair device_;
+};
+
+}  // namespace
+
+void measure_sweep(bench_run& run) {
+  sweep all(run, run.size(gib, 64 * mib));
+  for (const bool up : {true, false}) {
+    all.busy(up, cache_state::cold);
+    all.busy(up, cache_state::hot);
+    all.after_idleness(up);
+  }
+  all.into_untouched_pages();
+  all.footprint();
+}
+
+}  // namespace ferry::tools
