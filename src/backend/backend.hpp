@@ -102,6 +102,9 @@ class backend {
 
   // DMA
   virtual void copy(const void* src, void* dst, std::size_t bytes, cudaStream_t stream) = 0;
+  /// Between two GPUs, with or without peer access. `copy` cannot take pool memory across.
+  virtual void copy_peer(const piece& part, int src_device, int dst_device,
+                         cudaStream_t stream) = 0;
   /// Waits for the legacy stream, copies on it and waits again. False, with nothing written, if
   /// the driver refuses the ranges.
   [[nodiscard]] virtual bool try_copy_and_wait(const void* src, void* dst, std::size_t bytes) = 0;

@@ -55,9 +55,9 @@ std::vector<context> context::all_started() {
   return started;
 }
 
-bool context::alive() const noexcept {
-  return id_ != 0 && !past_cleanup() && active_backend().context_id(device_) == id_;
-}
+bool context::exists() const { return id_ != 0 && active_backend().context_id(device_) == id_; }
+
+bool context::alive() const noexcept { return !past_cleanup() && exists(); }
 
 }  // namespace detail
 

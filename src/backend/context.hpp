@@ -50,16 +50,21 @@ class context {
 
   [[nodiscard]] int device() const noexcept { return device_; }
 
-  /// False after a reset, after a fork and during exit.
+  /// False after a reset. Waits must still be made during exit, so they ask this.
+  [[nodiscard]] bool exists() const;
+
+  /// Also false after a fork and during exit, when nothing is released.
   [[nodiscard]] bool alive() const noexcept;
 
-  /// Runs `release(backend)` on the device if the context is alive. False if that failed.
+  /// Runs `release(backend)` on the device if the context is alive, and again if it throws, so it
+  /// must release in its last step. False if both tries failed.
   template <class Release>
   bool clean_up(Release&& release) const noexcept {
-    return !alive() || attempt([&] {
+    const auto on_device = [&] {
       const device_scope scope(device_);
       release(active_backend());
-    });
+    };
+    return !alive() || attempt(on_device) || attempt(on_device);
   }
 
   friend bool operator==(const context&, const context&) = default;

@@ -4,6 +4,7 @@
 #include <ferry/event.hpp>
 #include <ferry/stream.hpp>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -31,6 +32,17 @@ class stream_directory {
     return found == streams_.end() ? nullptr : found->second.lock();
   }
 
+  std::vector<std::shared_ptr<owned_stream>> all() {
+    std::vector<std::shared_ptr<owned_stream>> living;
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [handle, held] : streams_) {
+      if (auto stream = held.lock()) {
+        living.push_back(std::move(stream));
+      }
+    }
+    return living;
+  }
+
  private:
   std::mutex mutex_;
   std::map<cudaStream_t, std::weak_ptr<owned_stream>> streams_;
@@ -55,6 +67,21 @@ std::unique_ptr<owned_event> mark_end_of(cudaStream_t stream) {
   auto end = std::make_unique<owned_event>();
   gpu.record(end->get(), stream);
   return end;
+}
+
+bool capture_in_sight() {
+  backend& gpu = active_backend();
+  try {
+    return gpu.is_capturing(cudaStreamLegacy) ||
+           std::ranges::any_of(stream_directory::get().all(), [&](const auto& each) {
+             return each->home().exists() && gpu.is_capturing(each->get());
+           });
+  } catch (const cuda_error& failure) {
+    if (failure.code() != cudaErrorStreamCaptureImplicit) {
+      throw;
+    }
+    return true;
+  }
 }
 
 std::shared_ptr<owned_stream> share_stream(cudaStream_t stream) {

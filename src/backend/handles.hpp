@@ -48,6 +48,10 @@ class owned_event : public owned_handle<cudaEvent_t> {
 /// An event at the end of the work now queued on `stream`, on whichever device that is.
 [[nodiscard]] std::unique_ptr<owned_event> mark_end_of(cudaStream_t stream);
 
+/// Whether a blocking stream of the current device or a `ferry::stream` is being captured, which
+/// waiting for or recording a whole device would spoil. CUDA hides the captures of other streams.
+[[nodiscard]] bool capture_in_sight();
+
 /// Keeps a `ferry::stream` alive past its owner. Null for any other stream.
 [[nodiscard]] std::shared_ptr<owned_stream> share_stream(cudaStream_t stream);
 

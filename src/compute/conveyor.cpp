@@ -1,6 +1,7 @@
 #include "compute/conveyor.hpp"
 
 #include "engine/execute.hpp"
+#include "system/checkpoint.hpp"
 
 namespace ferry::detail {
 
@@ -51,7 +52,12 @@ std::size_t conveyor::download(std::vector<move> copies) {
 
 std::size_t conveyor::wait_for_downloads(std::size_t count) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return ended_ >= count || failure_ != nullptr; });
+  while (!changed_.wait_for(lock, checkpoint::period,
+                            [&] { return ended_ >= count || failure_ != nullptr; })) {
+    lock.unlock();
+    checkpoint::poll();
+    lock.lock();
+  }
   if (failure_ != nullptr) {
     std::rethrow_exception(failure_);
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/handles.hpp"
-#include "compute/region.hpp"
+#include "plan/region.hpp"
 
 #include <condition_variable>
 #include <deque>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "compute/region.hpp"
 #include "engine/operation.hpp"
+#include "plan/region.hpp"
 
 #include <optional>
 #include <span>

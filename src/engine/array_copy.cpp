@@ -8,6 +8,7 @@
 #include "memory/locator.hpp"
 #include "plan/clashes.hpp"
 #include "plan/describe.hpp"
+#include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/error.hpp>
@@ -79,8 +80,7 @@ struct stand_in {
       stride *= given.elements.extents[axis];
     }
     described.elements.strides = std::span(strides).first(rank);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    described.elements.data = reinterpret_cast<std::byte*>(std::uintptr_t{1} << 61U);
+    described.elements.data = unreal_address();
   }
 
   std::array<std::ptrdiff_t, 3> strides{};

@@ -17,9 +17,7 @@ namespace {
 template <class Run>
 transfer as_one_copy(cudaStream_t stream, completion until, Run&& run) {
   operation call(stream, until);
-  if (until != completion::nothing) {
-    call.refuse_capture("a copy that its caller may wait for");
-  }
+  call.refuse_capture_if_waiting();
   run(call);
   return call.finish();
 }

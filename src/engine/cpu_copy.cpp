@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <vector>
+#include <memory>
 
 namespace ferry::detail {
 namespace {
@@ -107,34 +107,36 @@ void copy_piece(const piece& part, stores kind) noexcept {
 }
 
 void copy_with_workers(std::span<const piece> pieces, int device) {
-  const tuning& limits = current_tuning();
-  const leg reader(pieces, side::src, side::dst, true);
+  leg reader(pieces, side::src, side::dst, true);
   const std::ptrdiff_t bytes = reader.bytes();
-  if (bytes <= 2 * limits.largest_task) {
+  if (bytes <= 2 * current_tuning().largest_task) {
     std::ranges::for_each(pieces, [](const piece& part) { copy_piece(part, stores::cached); });
     return;
   }
   prefault_destinations(pieces, device);
-  const leg writer(pieces, side::dst, side::dst, true);
+  move_with_workers(host_memory_end(std::move(reader)),
+                    host_memory_end({pieces, side::dst, side::dst, true}), bytes, device);
+}
+
+void move_with_workers(const host_end& reader, const host_end& writer, std::ptrdiff_t bytes,
+                       int device) {
+  const tuning& limits = current_tuning();
   const stores kind =
       bytes >= limits.smallest_streamed_destination ? stores::streaming : stores::cached;
-  const auto move = [](const leg& half, byte_range range, std::byte* wire, stores how) {
-    half.for_each_piece(range, wire, [how](const piece& part) { copy_piece(part, how); });
-  };
   worker_pool& workers = workers_for(device);
   const auto tasks = static_cast<std::size_t>(divide_up(bytes, limits.largest_task));
   workers.for_each(tasks, workers.threads(), [&](std::size_t task) {
     const std::ptrdiff_t first = static_cast<std::ptrdiff_t>(task) * limits.largest_task;
     const byte_range range{first, std::min(limits.largest_task, bytes - first)};
     if (writer.dense() != nullptr) {
-      move(reader, range, writer.dense() + first, kind);
+      reader.move(range, writer.dense() + first, kind);
     } else if (reader.dense() != nullptr) {
-      move(writer, range, reader.dense() + first, kind);
+      writer.move(range, reader.dense() + first, kind);
     } else {
-      thread_local std::vector<std::byte> wire;
-      wire.resize(static_cast<std::size_t>(limits.largest_task));
-      move(reader, range, wire.data(), stores::cached);
-      move(writer, range, wire.data(), kind);
+      const auto wire =
+          std::make_unique_for_overwrite<std::byte[]>(static_cast<std::size_t>(range.count));
+      reader.move(range, wire.get(), stores::cached);
+      writer.move(range, wire.get(), kind);
     }
     store_fence();
   });

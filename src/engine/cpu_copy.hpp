@@ -14,6 +14,10 @@ void copy_piece(const piece& part, stores kind) noexcept;
 /// Copies between host memories, with the workers next to `device`.
 void copy_with_workers(std::span<const piece> pieces, int device);
 
+/// The same between any two host ends.
+void move_with_workers(const host_end& reader, const host_end& writer, std::ptrdiff_t bytes,
+                       int device);
+
 /// Faults in large destinations that were never touched, on the workers next to `device`.
 void prefault_destinations(std::span<const piece> pieces, int device);
 
@@ -21,6 +25,8 @@ void prefault_destinations(std::span<const piece> pieces, int device);
 class host_memory_end final : public host_end {
  public:
   explicit host_memory_end(leg memory) : memory_(std::move(memory)) {}
+
+  [[nodiscard]] std::byte* dense() const noexcept override { return memory_.dense(); }
 
   void move(byte_range range, std::byte* wire, stores kind) const override {
     memory_.for_each_piece(range, wire, [kind](const piece& part) { copy_piece(part, kind); });

@@ -17,6 +17,9 @@ class host_end {
  public:
   virtual ~host_end() = default;
 
+  /// The end's own memory, if that is the wire as it stands; otherwise null.
+  [[nodiscard]] virtual std::byte* dense() const noexcept { return nullptr; }
+
   /// Moves `range`, which lies at `wire`. Many threads call it at once, so it must not call CUDA.
   virtual void move(byte_range range, std::byte* wire, stores kind) const = 0;
 };

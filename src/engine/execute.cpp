@@ -22,7 +22,7 @@ namespace {
 /// Shows a route on a profiler's timeline.
 class profiler_range {
  public:
-  explicit profiler_range(route way) { nvtxRangePushA(name_of(way).data()); }
+  explicit profiler_range(route way) { nvtxRangePushA(std::string(name_of(way)).c_str()); }
   profiler_range(const profiler_range&) = delete;
   profiler_range& operator=(const profiler_range&) = delete;
   ~profiler_range() { nvtxRangePop(); }
@@ -146,6 +146,11 @@ void run(const convoy& all, operation& call) {
   switch (all.way) {
     case route::direct:
     case route::dma: queue_on_stream(all, call); break;
+    case route::peer:
+      for (const piece& part : all.pieces()) {
+        call.gpu().copy_peer(part, all.src.device, all.dst.device, call.stream_for_dma());
+      }
+      break;
     case route::cpu: copy_with_workers(all.pieces(), call.gpu().current_device()); break;
     case route::staged_up:
     case route::staged_down: run_staged(all); break;
@@ -165,7 +170,7 @@ bool try_single_call(const piece& part, operation& call) {
                      (way == route::staged_up || way == route::staged_down) &&
                      (part.bytes < limits.smallest_staged ||
                       (way == route::staged_down && workers_for(src.device).threads() == 1));
-  if (!small && !runs_on_stream(way)) {
+  if (!small && way != route::direct && way != route::dma) {
     return false;
   }
   call.involve(src);
@@ -201,6 +206,9 @@ void execute(std::span<const piece> pieces, operation& call) {
   for (const convoy& each : convoys) {
     call.involve(each.src);
     call.involve(each.dst);
+    if (each.way == route::peer || each.way == route::relay) {
+      call.refuse_capture("a copy between two GPUs");
+    }
   }
   // What goes on the stream goes first, and overlaps the rest.
   const auto off_stream = std::ranges::partition(convoys, runs_on_stream, &convoy::way);

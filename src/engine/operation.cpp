@@ -26,7 +26,8 @@ void operation::involve(const place& memory) {
   } else if (memory.kind == memory_kind::managed) {
     refuse_capture("managed memory");
   }
-  // Someone who names no stream expects to follow the default stream of the memory's own GPU too.
+  // Someone who names no stream expects to be ordered with the default stream of the memory's own
+  // GPU too.
   if (memory.on_gpu() && gpu_.device_count() > 1 && is_default_stream(stream_) && !capturing_ &&
       memory.device != gpu_.current_device()) {
     std::unique_ptr<owned_event> theirs;
@@ -35,6 +36,7 @@ void operation::involve(const place& memory) {
       theirs = mark_end_of(stream_);
     }
     gpu_.wait(stream_, theirs->get());
+    joined_devices_.push_back(memory.device);
   }
 }
 
@@ -44,6 +46,12 @@ void operation::refuse_capture(std::string_view what) const {
         "ferry: the stream is being captured, and a graph cannot replay {}; capture only "
         "copy_async between device and pinned memory, or copy before the capture",
         what));
+  }
+}
+
+void operation::refuse_capture_if_waiting() const {
+  if (until_ != completion::nothing) {
+    refuse_capture("a copy that its caller may wait for");
   }
 }
 
@@ -103,6 +111,12 @@ transfer operation::finish() {
       result = transfer(mark_end_of(stream_));
     } else if (until_ == completion::everything || host_may_touch_) {
       gpu_.synchronize(stream_);
+      joined_devices_.clear();
+    }
+    for (const int device : joined_devices_) {
+      const auto ours = mark_end_of(stream_);
+      const device_scope scope(device);
+      gpu_.wait(stream_, ours->get());
     }
   }
   queued_ = false;

@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <string_view>
+#include <vector>
 
 namespace ferry::detail {
 
@@ -30,6 +31,9 @@ class operation {
 
   /// @throws invalid_argument under capture, saying that `what` cannot be captured.
   void refuse_capture(std::string_view what) const;
+
+  /// Only `copy_async` may be captured.
+  void refuse_capture_if_waiting() const;
 
   /// Waits for the stream, after which the CPU and other streams may touch the memory.
   void drain();
@@ -56,6 +60,8 @@ class operation {
   bool host_may_touch_ = false;
   bool drained_ = false;
   bool queued_ = false;
+  /// The other devices whose default streams this call came after, and must come before.
+  std::vector<int> joined_devices_;
 };
 
 }  // namespace ferry::detail

@@ -26,7 +26,7 @@ void relay(const device_end& src, int src_device, const device_end& dst, int dst
   for (std::ptrdiff_t first = 0; first < bytes; first += run, ++turn) {
     const byte_range range{first, std::min(run, bytes - first)};
     std::byte* gathered = reader.scratch(turn, run_bytes);
-    std::byte* arrived = dst.takes_any_wire() ? gathered : writer.scratch(turn, run_bytes);
+    std::byte* arrived = writer.scratch(turn, run_bytes);
     {
       const device_scope scope(src_device);
       if (turn >= lane::stream_count) {
@@ -37,9 +37,7 @@ void relay(const device_end& src, int src_device, const device_end& dst, int dst
     }
     const device_scope scope(dst_device);
     gpu.wait(writer.stream(turn), reader.event(turn));
-    if (arrived != gathered) {
-      gpu.copy(gathered, arrived, static_cast<std::size_t>(range.count), writer.stream(turn));
-    }
+    gpu.copy_peer({gathered, arrived, range.count}, src_device, dst_device, writer.stream(turn));
     dst.enqueue(range, arrived, writer.stream(turn));
     gpu.record(writer.event(turn), writer.stream(turn));
   }

@@ -5,6 +5,7 @@
 #include "memory/staging_ring.hpp"
 #include "memory/workers.hpp"
 #include "system/backoff.hpp"
+#include "system/checkpoint.hpp"
 #include "system/pages.hpp"
 
 #include <algorithm>
@@ -52,6 +53,7 @@ class passage {
     worker_pool::offer shared(workers_, queue, threads_);
     for (backoff wait; moved_ < tasks_ || crossed_ < tasks_;) {
       queue.rethrow_failure();
+      checkpoint::poll();
       const std::size_t before = moved_ + sent_ + crossed_;
       note_crossed_runs();
       note_moved_tasks();

@@ -23,17 +23,19 @@ transfer& transfer::operator=(transfer&& other) noexcept {
 transfer::~transfer() { wait_quietly(); }
 
 bool transfer::done() const {
-  return end_ == nullptr || !end_->home().alive() || detail::active_backend().done(end_->get());
+  return end_ == nullptr || !end_->home().exists() || detail::active_backend().done(end_->get());
 }
 
 void transfer::wait() const {
-  if (end_ != nullptr && end_->home().alive()) {
+  if (end_ != nullptr && end_->home().exists()) {
     detail::active_backend().synchronize(end_->get());
   }
 }
 
 void transfer::wait_quietly() const noexcept {
-  detail::attempt([this] { wait(); });
+  if (end_ != nullptr && end_->home().alive()) {
+    detail::attempt([this] { wait(); });
+  }
 }
 
 }  // namespace ferry

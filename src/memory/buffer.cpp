@@ -1,4 +1,5 @@
 #include "backend/handles.hpp"
+#include "memory/device_pool.hpp"
 #include "memory/fence.hpp"
 #include "memory/pinned_cache.hpp"
 #include "system/pages.hpp"
@@ -8,13 +9,20 @@
 
 #include <fmt/core.h>
 
+#include <atomic>
 #include <new>
-#include <thread>
 
 namespace ferry::detail {
 namespace {
 
 constexpr std::align_val_t host_alignment{256};
+
+/// Unlike a thread's id, this is never given to a later thread.
+std::uint64_t thread_serial() noexcept {
+  static std::atomic<std::uint64_t> issued = 0;
+  thread_local const std::uint64_t serial = ++issued;
+  return serial;
+}
 
 /// The stream that an array is ordered by, if any.
 class ordering {
@@ -24,13 +32,13 @@ class ordering {
 
   [[nodiscard]] cudaStream_t stream() const noexcept {
     // On another thread the handle names another stream. The legacy one follows them all.
-    const bool renamed = stream_ == cudaStreamPerThread && thread_ != std::this_thread::get_id();
+    const bool renamed = stream_ == cudaStreamPerThread && thread_ != thread_serial();
     return renamed ? cudaStreamLegacy : stream_;
   }
 
  private:
   cudaStream_t stream_;
-  std::thread::id thread_ = std::this_thread::get_id();
+  std::uint64_t thread_ = thread_serial();
   /// A `ferry::stream` may then be destroyed before its arrays.
   std::shared_ptr<owned_stream> share_;
 };
@@ -96,7 +104,9 @@ class gpu_memory final : public resource {
           home_.device(), device.name));
     }
     pooled_ = kind == memory_kind::device && options.stream != nullptr && device.has_pools;
-    data_ = allocator_ != nullptr ? from_allocator() : from_cuda();
+    data_ = allocator_ != nullptr
+                ? from_allocator()
+                : allocate_on_gpu(kind, bytes, pooled_ ? order_.stream() : nullptr);
   }
 
   ~gpu_memory() override {
@@ -137,28 +147,6 @@ class gpu_memory final : public resource {
       }
     }
     return data;
-  }
-
-  [[nodiscard]] void* from_cuda() const {
-    backend& gpu = active_backend();
-    for (bool trimmed = false;; trimmed = true) {
-      try {
-        return pooled_ ? gpu.allocate_ordered(bytes_, order_.stream())
-                       : gpu.allocate(kind_, bytes_, pin_flags::none);
-      } catch (const out_of_memory&) {
-        const std::size_t total = gpu.properties(home_.device()).memory_bytes;
-        if (trimmed || bytes_ > total) {
-          throw out_of_memory(fmt::format(
-              "ferry: device {} cannot allocate {} ({} bytes): {} of its {} are free; free some, "
-              "or work in smaller pieces",
-              home_.device(), format_byte_size(bytes_), bytes_,
-              format_byte_size(gpu.free_device_bytes()), format_byte_size(total)));
-        }
-        // The pool gives up only those blocks whose release the host has seen end.
-        gpu.synchronize_device();
-        gpu.trim_ordered_pool(home_.device());
-      }
-    }
   }
 
   memory_kind kind_;

@@ -2,6 +2,8 @@
 
 #include "system/backoff.hpp"
 
+#include <ferry/error.hpp>
+
 #include <algorithm>
 
 namespace ferry::detail {
@@ -21,7 +23,7 @@ fence fence::after_all_work() {
     attempt([&] {
       const device_scope scope(home.device());
       auto event = std::make_unique<owned_event>();
-      if (active_backend().record_device(event->get())) {
+      if (!capture_in_sight() && active_backend().record_device(event->get())) {
         at.recorded = std::move(event);
       }
     });
@@ -50,7 +52,7 @@ bool fence::can_poll() const noexcept {
 bool fence::passes_within(std::chrono::microseconds patience) const {
   backoff wait;
   for (const point& at : points_) {
-    if (!at.home.alive()) {
+    if (!at.home.exists()) {
       continue;
     }
     while (at.recorded == nullptr || !active_backend().done(at.recorded->get())) {
@@ -65,7 +67,7 @@ bool fence::passes_within(std::chrono::microseconds patience) const {
 
 void fence::wait() const {
   for (const point& at : points_) {
-    if (!at.home.alive()) {
+    if (!at.home.exists()) {
       continue;
     }
     if (at.recorded != nullptr) {
@@ -73,6 +75,19 @@ void fence::wait() const {
     } else {
       wait_for_device(at.home.device());
     }
+  }
+}
+
+void fence::hold_back(cudaStream_t stream) const {
+  if (!can_poll()) {
+    if (capture_in_sight()) {
+      throw error("ferry: cannot wait for the GPU during a capture");
+    }
+    wait();
+    return;
+  }
+  for (const point& at : points_) {
+    active_backend().wait(stream, at.recorded->get());
   }
 }
 

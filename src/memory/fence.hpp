@@ -24,6 +24,9 @@ class fence {
 
   void wait() const;
 
+  /// Makes later work on `stream` wait for the fence, or else waits for it here.
+  void hold_back(cudaStream_t stream) const;
+
  private:
   struct point {
     context home;

@@ -51,6 +51,7 @@ std::unique_ptr<pinned_block> pinned_cache::take(std::size_t bytes, pin_flags fl
 
 std::unique_ptr<pinned_block> pinned_cache::reuse(std::size_t bytes, pin_flags flags) {
   const context here = context::current();
+  const std::shared_lock borrowing(borrowers_);
   entries chosen;
   {
     const std::scoped_lock lock(mutex_);
@@ -69,7 +70,7 @@ std::unique_ptr<pinned_block> pinned_cache::reuse(std::size_t bytes, pin_flags f
   attempt([&] {
     if (last_use.can_poll()) {
       ready = last_use.passes_within(idle_fence_latency);
-    } else {
+    } else if (!capture_in_sight()) {
       last_use.wait();
       ready = true;
     }
@@ -101,7 +102,9 @@ void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t s
 budget_share pinned_cache::make_room(std::size_t bytes) {
   std::optional<budget_share> share = budget_share::take(bytes);
   if (!share && bytes <= budget_share::limit()) {
-    trim();
+    // Blocks that other threads have out of the list still hold their shares.
+    const std::scoped_lock alone(borrowers_);
+    release_all();
     share = budget_share::take(bytes);
     if (!share) {
       staging_window::release_idle_rings();
@@ -115,6 +118,11 @@ budget_share pinned_cache::make_room(std::size_t bytes) {
 }
 
 void pinned_cache::trim() {
+  const std::shared_lock borrowing(borrowers_);
+  release_all();
+}
+
+void pinned_cache::release_all() {
   entries doomed;
   {
     const std::scoped_lock lock(mutex_);
@@ -147,6 +155,7 @@ void pinned_cache::release(entries& doomed) {
 // A block that is still in use is left for a later call, so that this one does not stall.
 void pinned_cache::shrink_to_bound() {
   const std::size_t bound = most_cached_bytes();
+  const std::shared_lock borrowing(borrowers_);
   entries surplus;
   {
     const std::scoped_lock lock(mutex_);
@@ -167,8 +176,11 @@ void pinned_cache::shrink_to_bound() {
   std::chrono::microseconds patience = idle_fence_latency;
   for (auto next = surplus.begin(); next != surplus.end();) {
     const auto each = next++;
-    bool releasable = !each->last_use.can_poll();
-    attempt([&] { releasable = releasable || each->last_use.passes_within(patience); });
+    bool releasable = false;
+    attempt([&] {
+      releasable =
+          each->last_use.can_poll() ? each->last_use.passes_within(patience) : !capture_in_sight();
+    });
     if (!releasable) {
       busy.splice(busy.end(), surplus, each);
       patience = 0us;

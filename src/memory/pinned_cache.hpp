@@ -6,6 +6,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 
 namespace ferry::detail {
 
@@ -41,8 +42,11 @@ class pinned_cache {
 
   [[nodiscard]] std::unique_ptr<pinned_block> reuse(std::size_t bytes, pin_flags flags);
   void release(entries& doomed);
+  void release_all();
   void shrink_to_bound();
 
+  /// Shared by whoever has taken entries out of `idle_`, to wait on them without `mutex_`.
+  std::shared_mutex borrowers_;
   mutable std::mutex mutex_;
   /// Oldest first.
   entries idle_;

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -201,6 +202,19 @@ void require_no_clash(const copy_list& list) {
     return;
   }
   if (const auto found = sweep(claims_of(pieces, {}))) {
+    refuse(*found);
+  }
+}
+
+void require_no_clash(std::span<const std::span<const piece>> reads,
+                      std::span<const std::span<const piece>> writes) {
+  std::vector<claim> claims;
+  for (const side which : {side::src, side::dst}) {
+    for (const piece& part : std::views::join(which == side::src ? reads : writes)) {
+      add_claims(part, which, claims);
+    }
+  }
+  if (const auto found = sweep(std::move(claims))) {
     refuse(*found);
   }
 }

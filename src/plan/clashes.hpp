@@ -10,6 +10,10 @@ namespace ferry::detail {
 void require_no_clash(const copy_list& list);
 void require_no_clash(const piece& part);
 
+/// The same for the sources of some lists of pieces and the destinations of others.
+void require_no_clash(std::span<const std::span<const piece>> reads,
+                      std::span<const std::span<const piece>> writes);
+
 /// @throws invalid_argument if the destination of `form` touches a byte twice.
 void require_distinct_destination(const shape& form);
 

@@ -3,6 +3,7 @@
 #include "plan/clashes.hpp"
 #include "plan/extents.hpp"
 #include "plan/overlap.hpp"
+#include "plan/region.hpp"
 
 #include <ferry/detail/buffer.hpp>
 #include <ferry/error.hpp>
@@ -17,17 +18,6 @@
 
 namespace ferry::detail {
 namespace {
-
-using numbers = std::vector<std::ptrdiff_t>;
-
-numbers row_major_strides(const numbers& extents, std::ptrdiff_t innermost) {
-  numbers strides(extents.size());
-  for (std::size_t axis = extents.size(); axis-- > 0;) {
-    strides[axis] = innermost;
-    innermost = wrapping_product(innermost, extents[axis]);
-  }
-  return strides;
-}
 
 bool is_plain(const operand& side) {
   return side.row_at == nullptr && !side.is_indexed && side.array == nullptr;
@@ -50,9 +40,7 @@ class blocks {
   blocks(const operand& given, side which)
       : given_(given),
         name_(which == side::src ? "source" : "destination"),
-        data_(given.elements.data),
-        extents_(given.elements.extents.begin(), given.elements.extents.end()),
-        strides_(given.elements.strides.begin(), given.elements.strides.end()) {
+        memory_(given.elements) {
     if (given.row_at != nullptr) {
       read_row_table();
     } else {
@@ -61,35 +49,28 @@ class blocks {
     if (given.is_indexed) {
       check_positions(which);
     }
-    bytes_ = bytes_of(extents_, static_cast<std::size_t>(given.elements.element_bytes));
+    static_cast<void>(bytes_of(memory_.extents, static_cast<std::size_t>(memory_.element_bytes)));
   }
 
-  [[nodiscard]] const numbers& extents() const { return extents_; }
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] const region& memory() const { return memory_; }
   [[nodiscard]] bool listed() const { return listed_; }
 
-  /// Reads a one-axis side in row-major order as `extents`, of the same size.
-  bool unflatten(const numbers& extents) {
-    if (extents_.size() != 1 || listed_) {
-      return false;
-    }
-    strides_ = row_major_strides(extents, strides_.front());
-    extents_ = extents;
-    return true;
-  }
+  bool unflatten(const blocks& other) { return !listed_ && memory_.unflatten(other.memory_); }
 
   /// The axes from `first_axis` on.
   [[nodiscard]] layout axes_from(std::size_t first_axis) const {
-    return {data_, given_.elements.element_bytes, std::span(extents_).subspan(first_axis),
-            std::span(strides_).subspan(first_axis)};
+    return {memory_.data, given_.elements.element_bytes,
+            std::span(memory_.extents).subspan(first_axis),
+            std::span(memory_.strides).subspan(first_axis)};
   }
 
   [[nodiscard]] std::byte* block(std::ptrdiff_t index) const {
     if (given_.is_indexed) {
-      return data_ + given_.positions[static_cast<std::size_t>(index)] * strides_.front();
+      return memory_.data +
+             given_.positions[static_cast<std::size_t>(index)] * memory_.strides.front();
     }
     return listed_ ? erase_pointer(given_.row_at(given_.row_table, index).data)
-                   : data_ + index * strides_.front();
+                   : memory_.data + index * memory_.strides.front();
   }
 
   /// All the memory that the blocks are chosen from, unless they are separate rows.
@@ -102,23 +83,23 @@ class blocks {
 
  private:
   void read_row_table() {
-    strides_ = {0, given_.elements.element_bytes};
-    const bool empty = bytes_of(extents_, static_cast<std::size_t>(strides_[1])) == 0;
+    memory_.strides = {0, given_.elements.element_bytes};
+    const bool empty = bytes_of(memory_.extents, static_cast<std::size_t>(memory_.strides[1])) == 0;
     if (given_.row_table == nullptr) {
       if (empty) {
         return;
       }
       throw invalid_argument(fmt::format("ferry::copy: the {}'s table of {} rows is a null pointer",
-                                         name_, extents_[0]));
+                                         name_, memory_.extents[0]));
     }
     std::intptr_t previous = 0;
-    for (std::ptrdiff_t index = 0; index < extents_[0]; ++index) {
+    for (std::ptrdiff_t index = 0; index < memory_.extents[0]; ++index) {
       const row_span row = given_.row_at(given_.row_table, index);
-      if (row.size != extents_[1]) {
+      if (row.size != memory_.extents[1]) {
         throw invalid_argument(fmt::format(
             "ferry::copy: row {} of the {} has {} elements and row 0 has {}; copy ragged rows "
             "with a ferry::batch",
-            index, name_, row.size, extents_[1]));
+            index, name_, row.size, memory_.extents[1]));
       }
       if (row.data == nullptr && !empty) {
         throw invalid_argument(
@@ -126,10 +107,10 @@ class blocks {
       }
       const auto address = reinterpret_cast<std::intptr_t>(row.data);
       if (index == 0) {
-        data_ = erase_pointer(row.data);
+        memory_.data = erase_pointer(row.data);
       } else if (index == 1) {
-        strides_[0] = address - previous;
-      } else if (address - previous != strides_[0]) {
+        memory_.strides[0] = address - previous;
+      } else if (address - previous != memory_.strides[0]) {
         listed_ = true;
       }
       previous = address;
@@ -137,11 +118,11 @@ class blocks {
     // Evenly spaced rows become one strided piece, which must lie in one CUDA allocation. Rows as
     // far apart as CUDA aligns allocations may be separate ones that are evenly spaced by chance.
     constexpr std::ptrdiff_t cuda_alignment = 256;
-    listed_ = listed_ || std::abs(strides_[0]) >= cuda_alignment;
+    listed_ = listed_ || std::abs(memory_.strides[0]) >= cuda_alignment;
   }
 
   void check_positions(side which) {
-    const std::ptrdiff_t available = extents_.front();
+    const std::ptrdiff_t available = memory_.extents.front();
     for (const std::int64_t& position : given_.positions) {
       if (position < 0 || position >= available) {
         throw invalid_argument(
@@ -158,7 +139,7 @@ class blocks {
             *twice));
       }
     }
-    extents_.front() = std::ssize(given_.positions);
+    memory_.extents.front() = std::ssize(given_.positions);
     listed_ = true;
   }
 
@@ -183,23 +164,14 @@ class blocks {
 
   const operand& given_;
   const char* name_;
-  std::byte* data_;
-  numbers extents_;
-  numbers strides_;
-  std::size_t bytes_ = 0;
+  region memory_;
   bool listed_ = false;
 };
 
 void match_extents(blocks& src, blocks& dst) {
-  if (src.extents() == dst.extents() ||
-      (src.bytes() == dst.bytes() &&
-       (src.unflatten(dst.extents()) || dst.unflatten(src.extents())))) {
-    return;
+  if (src.memory().extents != dst.memory().extents && !src.unflatten(dst) && !dst.unflatten(src)) {
+    refuse_shapes(src.memory(), dst.memory());
   }
-  throw invalid_argument(fmt::format(
-      "ferry::copy: the source has shape {} ({} bytes) and the destination {} ({} bytes); they "
-      "must match, so slice the larger one",
-      format_extents(src.extents()), src.bytes(), format_extents(dst.extents()), dst.bytes()));
 }
 
 piece outline(const layout& memory, copy_list& list) {
@@ -228,7 +200,7 @@ void describe_as(const operand& given_src, const operand& given_dst, bool in_ord
   blocks src(given_src, side::src);
   blocks dst(given_dst, side::dst);
   match_extents(src, dst);
-  if (dst.bytes() == 0) {
+  if (dst.memory().bytes() == 0) {
     return;
   }
   const bool listed = src.listed() || dst.listed();
@@ -245,8 +217,8 @@ void describe_as(const operand& given_src, const operand& given_dst, bool in_ord
   try {
     const shape* strided = list.keep(each.form);
     const std::ptrdiff_t bytes = each.form.bytes();
-    list.make_room(static_cast<std::size_t>(dst.extents().front()));
-    for (std::ptrdiff_t index = 0; index < dst.extents().front(); ++index) {
+    list.make_room(static_cast<std::size_t>(dst.memory().extents.front()));
+    for (std::ptrdiff_t index = 0; index < dst.memory().extents.front(); ++index) {
       list.add(
           {src.block(index) + each.src_offset, dst.block(index) + each.dst_offset, bytes, strided});
     }

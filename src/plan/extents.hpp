@@ -9,6 +9,12 @@
 
 namespace ferry::detail {
 
+/// Where no real memory lies. Layouts of bytes that have no address count from here.
+[[nodiscard]] inline std::byte* unreal_address() noexcept {
+  return reinterpret_cast<std::byte*>(std::uintptr_t{1}
+                                      << 61U);  // NOLINT(performance-no-int-to-ptr)
+}
+
 /// As "(3, 4)".
 [[nodiscard]] std::string format_extents(std::span<const std::ptrdiff_t> extents);
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <numeric>
+#include <ranges>
 #include <vector>
 
 namespace ferry::detail {
@@ -131,21 +132,21 @@ overlap find_self_overlap(const shape& form) {
   const std::span<const axis> axes = sorted.axes();
   std::vector<term> differences{{1, 2 * (sorted.run - 1)}};
   std::ptrdiff_t inner_span = sorted.run - 1;
-  for (auto each = axes.rbegin(); each != axes.rend(); ++each) {
-    if (each->dst_stride == 0) {
+  for (const axis& each : std::views::reverse(axes)) {
+    if (each.dst_stride == 0) {
       return overlap::yes;
     }
-    if (each->dst_stride <= inner_span) {
+    if (each.dst_stride <= inner_span) {
       // Can one or more steps along this axis be undone by steps either way along the inner ones?
       std::vector<term> terms = differences;
-      terms.push_back({each->dst_stride, each->extent - 2});
-      const overlap found = sum_search(std::move(terms)).reaches(inner_span - each->dst_stride);
+      terms.push_back({each.dst_stride, each.extent - 2});
+      const overlap found = sum_search(std::move(terms)).reaches(inner_span - each.dst_stride);
       if (found != overlap::no) {
         return found;
       }
     }
-    differences.push_back({each->dst_stride, 2 * (each->extent - 1)});
-    inner_span += each->dst_stride * (each->extent - 1);
+    differences.push_back({each.dst_stride, 2 * (each.extent - 1)});
+    inner_span += each.dst_stride * (each.extent - 1);
   }
   return overlap::no;
 }

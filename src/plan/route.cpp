@@ -32,6 +32,7 @@ std::string_view name_of(route way) noexcept {
     case route::cpu: return "cpu";
     case route::direct: return "direct";
     case route::dma: return "dma";
+    case route::peer: return "peer";
     case route::staged_up: return "staged up";
     case route::staged_down: return "staged down";
     case route::relay: return "relay";
@@ -54,7 +55,7 @@ route choose_route(const place& src, const place& dst, const shape* strided, boo
   if (!two_gpus) {
     return route::direct;
   }
-  return strided == nullptr || capturing ? route::dma : route::relay;
+  return strided == nullptr ? route::peer : route::relay;
 }
 
 int working_device(const place& src, const place& dst) noexcept {

@@ -29,8 +29,10 @@ enum class route : unsigned char {
   cpu,
   /// On the caller's stream, by DMA or by a kernel.
   direct,
-  /// On the caller's stream, by DMA alone, since no one kernel reaches both sides.
+  /// On the caller's stream, by DMA alone, since kernels cannot reach the pinned side.
   dma,
+  /// On the caller's stream, from one GPU to another.
+  peer,
   /// Through the pinned ring.
   staged_up,
   staged_down,
@@ -41,7 +43,7 @@ enum class route : unsigned char {
 [[nodiscard]] std::string_view name_of(route way) noexcept;
 
 [[nodiscard]] constexpr bool runs_on_stream(route way) noexcept {
-  return way == route::direct || way == route::dma;
+  return way == route::direct || way == route::dma || way == route::peer;
 }
 
 /// The shortest contiguous run of pinned memory that the GPU reads, or writes, faster than the

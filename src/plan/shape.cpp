@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 namespace ferry::detail {
@@ -85,9 +86,9 @@ box ordered_by(const shape& form, side lead) noexcept {
 shape with_dense_side(shape form, side which) noexcept {
   std::ptrdiff_t stride = form.run;
   const std::span<axis> axes = form.axes();
-  for (auto each = axes.rbegin(); each != axes.rend(); ++each) {
-    (which == side::src ? each->src_stride : each->dst_stride) = stride;
-    stride *= each->extent;
+  for (axis& each : std::views::reverse(axes)) {
+    (which == side::src ? each.src_stride : each.dst_stride) = stride;
+    stride *= each.extent;
   }
   return merged(form);
 }

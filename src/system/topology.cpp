@@ -112,13 +112,13 @@ cpu_list cpus_near(const std::string& pci_address, int at_least) {
   return list_of(enough ? near.get() : all.allowed.get());
 }
 
-void bind_this_thread(const cpu_list& cpus) noexcept {
+void bind_this_thread(const cpu_list& cpus) {
   if (const bitmap set = make_bitmap(cpus)) {
     hwloc_set_cpubind(this_machine().topology, set.get(), HWLOC_CPUBIND_THREAD);
   }
 }
 
-void prefer_memory_near(const cpu_list& cpus, void* data, std::size_t bytes) noexcept {
+void prefer_memory_near(const cpu_list& cpus, void* data, std::size_t bytes) {
   if (const bitmap set = make_bitmap(cpus); set != nullptr && numa_node_count() > 1) {
     // Without HWLOC_MEMBIND_STRICT this is a preference, so a full node is no failure.
     hwloc_set_area_membind(this_machine().topology, data, bytes, set.get(), HWLOC_MEMBIND_BIND, 0);

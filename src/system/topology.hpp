@@ -35,8 +35,8 @@ using cpu_list = std::vector<unsigned>;
 [[nodiscard]] cpu_list cpus_near(const std::string& pci_address, int at_least);
 
 // Placement affects only speed, so these ignore a refusal.
-void bind_this_thread(const cpu_list& cpus) noexcept;
-void prefer_memory_near(const cpu_list& cpus, void* data, std::size_t bytes) noexcept;
+void bind_this_thread(const cpu_list& cpus);
+void prefer_memory_near(const cpu_list& cpus, void* data, std::size_t bytes);
 
 /// A line of the device's sysfs entry, such as "current_link_speed"; empty if there is none.
 [[nodiscard]] std::string pci_attribute(const std::string& pci_address, const std::string& name);

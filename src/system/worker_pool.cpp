@@ -1,6 +1,7 @@
 #include "system/worker_pool.hpp"
 
 #include "system/backoff.hpp"
+#include "system/checkpoint.hpp"
 #include "system/settings.hpp"
 
 #include <pthread.h>
@@ -115,6 +116,7 @@ void worker_pool::for_each(std::size_t count, int threads, std::function<void(st
   {
     offer shared(*this, queue, count > 1 ? threads : 1);
     while (shared.work()) {
+      checkpoint::poll();
     }
   }
   queue.rethrow_failure();
@@ -149,7 +151,7 @@ void worker_pool::wake(int index) noexcept {
   }
 }
 
-void worker_pool::serve(int index) noexcept {
+void worker_pool::serve(int index) {
   pthread_setname_np(pthread_self(), "ferry-worker");
   bind_this_thread(cpus_);
   for (backoff idle;;) {

@@ -75,7 +75,7 @@ class worker_pool {
 
   void wake_for(const task_queue& queue, int helpers) noexcept;
   void wake(int index) noexcept;
-  [[noreturn]] void serve(int index) noexcept;
+  [[noreturn]] void serve(int index);
   bool help_each_queue(int index) noexcept;
 
   cpu_list cpus_;

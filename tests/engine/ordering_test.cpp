@@ -99,6 +99,17 @@ TEST(Ordering, TheShortPathOfALoneGpuWaitsAndRefusesAlike) {
   EXPECT_TRUE(same(peek(dst.data(), 1000), contents.span()));
 }
 
+TEST(Ordering, WorkOnAnotherGpusMemoryComesBeforeThatGpusDefaultStream) {
+  REQUIRE_TWO_DEVICES();
+  const stream_ref zero(nullptr);
+  later_on_stream(zero.get());
+  {
+    device_array<int> elsewhere(100, device_id(1), zero);
+    ferry::fill(elsewhere, 7, zero);
+  }
+  EXPECT_NO_THROW(zero.synchronize());
+}
+
 TEST(Ordering, HostMemoryIsFreeOnceACopyReturns) {
   const stream queue;
   for (const location host : {pageable, pinned}) {
@@ -192,6 +203,20 @@ TEST(Capture, RefusesWhatAGraphCannotReplayAndStaysValid) {
   });
   replay();
   EXPECT_TRUE(same(gpu.contents(), fast.span()));
+}
+
+TEST(Capture, SurvivesTheReleaseOfAPinnedArray) {
+  const stream queue;
+  pinned_array<std::byte> doomed(100);
+  const block src(pinned, random_bytes(100));
+  const block gpu(device, bytes(100));
+  const auto replay = capture(queue, [&] {
+    doomed = {};
+    doomed = pinned_array<std::byte>(100);
+    copy_async(src.span(), gpu.span(), queue).wait();
+  });
+  replay();
+  EXPECT_TRUE(same(gpu.contents(), src.span()));
 }
 
 TEST(Capture, OnOneStreamLeavesStagedCopiesOnAnotherWorking) {

@@ -68,7 +68,7 @@ TEST(Strided, TheRelayMatchesANaiveLoop) {
   }
 }
 
-// This is how a graph copies between two GPUs, or from pinned memory that kernels cannot reach.
+// This is how a graph copies between two pinned arrays, or from one that kernels cannot reach.
 TEST(Strided, DmaAloneMatchesANaiveLoop) {
   for (std::uint64_t seed = 0; seed < 25 && !HasFailure(); ++seed) {
     check_random_copy(

@@ -127,7 +127,7 @@ TEST_F(Pool, TheAllocatorPinsAVector) {
   {
     std::vector<int, pinned_allocator<int>> numbers;
     for (int value = 0; value < 5000; ++value) {
-      numbers.push_back(value);
+      numbers.resize(numbers.size() + 1, value);
     }
     EXPECT_EQ(detail::active_backend().locate(&numbers.back()).kind, memory_kind::pinned);
     EXPECT_EQ(numbers[4321], 4321);

@@ -4,6 +4,7 @@
 #include "support/support.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 namespace ferry::test {
@@ -33,10 +34,10 @@ byte_pairs bytes_moved(const box& part) {
     std::ptrdiff_t rest = index / part.form.run;
     auto& [src, dst] = moved.emplace_back(part.src_offset + index % part.form.run,
                                           part.dst_offset + index % part.form.run);
-    for (auto each = part.form.axes().rbegin(); each != part.form.axes().rend(); ++each) {
-      src += rest % each->extent * each->src_stride;
-      dst += rest % each->extent * each->dst_stride;
-      rest /= each->extent;
+    for (const axis& each : std::views::reverse(part.form.axes())) {
+      src += rest % each.extent * each.src_stride;
+      dst += rest % each.extent * each.dst_stride;
+      rest /= each.extent;
     }
   }
   return moved;
@@ -161,7 +162,7 @@ TEST(Route, FollowsTheKindsOfMemory) {
   EXPECT_EQ(way(unmapped, first), "dma");
   EXPECT_EQ(way(unmapped, first, &wide), "staged up");
   EXPECT_EQ(way(first, first, &narrow), "direct");
-  EXPECT_EQ(way(first, second), "dma");
+  EXPECT_EQ(way(first, second), "peer");
   EXPECT_EQ(way(first, second, &wide), "relay");
 }
 

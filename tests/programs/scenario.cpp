@@ -45,6 +45,19 @@ bool outlive_main() {
   return round_trips();
 }
 
+/// A handler from before ferry started runs after ferry has seen the exit begin.
+bool copy_during_exit() {
+  static constexpr auto reverses = [] {
+    std::vector<char> first(8 * mib, 'x');
+    ferry::pinned_array<char> second(first.size());
+    ferry::copy(ferry::as_view(first).slice(0, 0, 4 * mib, 2),
+                second.view().slice(0, 0, 4 * mib, 2));
+    return second[2] == 'x';
+  };
+  static_cast<void>(std::atexit([] { _exit(reverses() ? 0 : 1); }));
+  return reverses();
+}
+
 bool fork_after_start() {
   ferry::pinned_array<char> inherited(mib);
   const bool before = round_trips();
@@ -111,6 +124,7 @@ int main(int count, char** words) try {
   const std::map<std::string, std::function<bool()>> scenarios{
       {"copy", [] { return round_trips(100) && round_trips(); }},
       {"exit", outlive_main},
+      {"late", copy_during_exit},
       {"fork", fork_after_start},
       {"budget", keep_to_budget},
       {"workers", count_workers}};

@@ -65,7 +65,7 @@ template <class T>
 std::vector<T> peek_values(const T* src, std::size_t count) {
   std::vector<T> values(count);
   const bytes raw = peek(src, count * sizeof(T));
-  std::copy(raw.begin(), raw.end(), reinterpret_cast<std::byte*>(values.data()));
+  std::ranges::copy(raw, reinterpret_cast<std::byte*>(values.data()));
   return values;
 }
 

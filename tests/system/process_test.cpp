@@ -15,6 +15,11 @@ TEST(Process, ExitsQuietlyWithLiveArrays) {
   EXPECT_EQ(ended.out + ended.err, "");
 }
 
+TEST(Process, CopiesDuringExit) {
+  REQUIRE_SIMULATOR();
+  EXPECT_EQ(scenario("late").status, 0);
+}
+
 TEST(Process, AForkedChildGetsAnErrorAndItsParentGoesOn) { EXPECT_EQ(scenario("fork").status, 0); }
 
 TEST(Process, KeepsToThePinnedBudget) {

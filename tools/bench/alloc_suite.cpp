@@ -34,7 +34,7 @@ void race_fill(bench_run& run, arena& device, std::size_t bytes, const T& value,
   const auto repeats = [&](const auto& expected) {
     const std::byte* got = device.read(device.data(), bytes).data();
     constexpr std::size_t period = sizeof expected;
-    return std::memcmp(got, &expected, period) == 0 &&
+    return std::ranges::equal(std::span(got, period), std::as_bytes(std::span(&expected, 1))) &&
            std::memcmp(got, got + period, bytes - period) == 0;
   };
   constexpr std::byte byte{0x3c};

@@ -32,10 +32,7 @@ void print_table(const std::string& title, const std::vector<std::vector<std::st
 }
 
 std::string format_figure(double value) {
-  int decimals = 0;
-  for (double bound = 100; value < bound && decimals < 3; bound /= 10) {
-    ++decimals;
-  }
+  const int decimals = (value < 100 ? 1 : 0) + (value < 10 ? 1 : 0) + (value < 1 ? 1 : 0);
   return fmt::format("{:.{}f}", value, decimals);
 }
 

@@ -280,8 +280,7 @@ class cuda_backend final : public backend {
     if (driver_.record_context == nullptr) {
       return false;
     }
-    // Recording would spoil a capture. This fails harmlessly for those that CUDA lets us see.
-    static_cast<void>(is_capturing(cudaStreamLegacy));
+
     const relaxed_capture relaxed;
     CUcontext current = nullptr;
     require(driver_.current_context(&current), "cuCtxGetCurrent");
@@ -310,7 +309,16 @@ class cuda_backend final : public backend {
     require(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDefault, stream), "cudaMemcpyAsync");
   }
 
+  void copy_peer(const piece& part, int src_device, int dst_device, cudaStream_t stream) override {
+    const relaxed_capture relaxed;
+    require(cudaMemcpyPeerAsync(part.dst, dst_device, part.src, src_device,
+                                static_cast<std::size_t>(part.bytes), stream),
+            "cudaMemcpyPeerAsync");
+  }
+
   bool try_copy_and_wait(const void* src, void* dst, std::size_t bytes) override {
+    // While a blocking stream is captured this throws, where the wait would spoil the capture.
+    static_cast<void>(is_capturing(cudaStreamLegacy));
     const relaxed_capture relaxed;
     cudaError_t status = cudaStreamSynchronize(cudaStreamLegacy);
     if (status == cudaSuccess) [[likely]] {

@@ -64,8 +64,8 @@ struct loop_nest {
   static loop_nest over_words(const shape& form, std::ptrdiff_t word_bytes) {
     loop_nest nest{};
     nest.add_outer({form.run / word_bytes, word_bytes, word_bytes});
-    for (auto each = form.axes().rbegin(); each != form.axes().rend(); ++each) {
-      nest.add_outer(*each);
+    for (std::size_t level = form.axes().size(); level-- > 0;) {
+      nest.add_outer(form.axes()[level]);
     }
     return nest;
   }

@@ -69,7 +69,7 @@ std::byte* address_space::reveal(const piece& part, side which, int accessor) co
     const auto& [begin, held] = *found;
     const bool on_device = held.kind == memory_kind::device;
     if (base + touched.low >= begin && base + touched.high <= begin + held.bytes &&
-        !(held.read_only && which == side::dst) &&
+        (!held.read_only || which == side::src) &&
         (!on_device || accessor == dma || accessor == held.device)) {
       return on_device ? held.contents.data() + (base - begin) : base;
     }

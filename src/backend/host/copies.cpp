@@ -46,7 +46,12 @@ void host_backend::enqueue_piece(const piece& part, int accessor, cudaStream_t s
 void host_backend::copy(const void* src, void* dst, std::size_t bytes, cudaStream_t stream) {
   faults_.check("copy");
   const piece part{erase_pointer(src), erase_pointer(dst), static_cast<std::ptrdiff_t>(bytes)};
-  if (memory_.locate(src).kind != memory_kind::pageable) {
+  const pointer_info from = memory_.locate(src);
+  const pointer_info to = memory_.locate(dst);
+  // CUDA refuses this only for pool memory, which a caller cannot rule out.
+  require_valid(from.kind != memory_kind::device || to.kind != memory_kind::device ||
+                from.device == to.device);
+  if (from.kind != memory_kind::pageable) {
     enqueue_piece(part, address_space::dma, stream);
     return;
   }
@@ -62,6 +67,14 @@ void host_backend::copy(const void* src, void* dst, std::size_t bytes, cudaStrea
   enqueue(stream, [this, part, staged = std::vector(first, first + bytes)] {
     std::ranges::copy(staged, memory_.reveal(part, side::dst, address_space::dma));
   });
+}
+
+void host_backend::copy_peer(const piece& part, int src_device, int dst_device,
+                             cudaStream_t stream) {
+  faults_.check("copy_peer");
+  require_valid(memory_.locate(part.src).device == src_device &&
+                memory_.locate(part.dst).device == dst_device && !is_capturing(stream));
+  enqueue_piece(part, address_space::dma, stream);
 }
 
 bool host_backend::try_copy_and_wait(const void* src, void* dst, std::size_t bytes) {

@@ -57,6 +57,7 @@ class host_backend final : public backend {
   double seconds_between(cudaEvent_t start, cudaEvent_t end) override;
 
   void copy(const void* src, void* dst, std::size_t bytes, cudaStream_t stream) override;
+  void copy_peer(const piece& part, int src_device, int dst_device, cudaStream_t stream) override;
   bool try_copy_and_wait(const void* src, void* dst, std::size_t bytes) override;
   void copy_rows(const piece& rows, cudaStream_t stream) override;
   void copy_block(const array_block& block, side array_side, cudaStream_t stream) override;

@@ -1,9 +1,16 @@
-#include "compute/region.hpp"
+#include "plan/region.hpp"
+
+#include "plan/extents.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <functional>
 #include <numeric>
+#include <ranges>
 
 namespace ferry::detail {
 namespace {
@@ -17,9 +24,9 @@ std::vector<std::size_t> axes_in_turn(std::size_t rank) {
 region packed(region shape, std::byte* buffer, const std::vector<std::size_t>& order) {
   shape.data = buffer;
   std::ptrdiff_t stride = shape.element_bytes;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    shape.strides[*axis] = stride;
-    stride *= shape.extents[*axis];
+  for (const std::size_t axis : std::views::reverse(order)) {
+    shape.strides[axis] = stride;
+    stride = wrapping_product(stride, shape.extents[axis]);
   }
   return shape;
 }
@@ -35,6 +42,17 @@ region region::sliced(std::size_t axis, std::ptrdiff_t first, std::ptrdiff_t cou
   part.extents[axis] = count;
   part.data += part.bytes() == 0 ? 0 : first * strides[axis];
   return part;
+}
+
+bool region::unflatten(const region& other) {
+  if (extents.size() != 1 || extents.front() != other.bytes() / other.element_bytes) {
+    return false;
+  }
+  region steps = other;
+  steps.element_bytes = strides.front();
+  strides = steps.dense_at(nullptr).strides;
+  extents = other.extents;
+  return true;
 }
 
 region region::permuted(std::span<const std::size_t> order) const {
@@ -60,6 +78,13 @@ region region::dense_at(std::byte* buffer) const {
 
 region region::mirrored_at(std::byte* buffer) const {
   return packed(*this, buffer, memory_order());
+}
+
+void refuse_shapes(const region& src, const region& dst) {
+  throw invalid_argument(fmt::format(
+      "ferry::copy: the source has shape {} ({} bytes) and the destination {} ({} bytes); they "
+      "must match, so slice the larger one",
+      format_extents(src.extents), src.bytes(), format_extents(dst.extents), dst.bytes()));
 }
 
 }  // namespace ferry::detail

@@ -20,6 +20,14 @@ struct region {
   [[nodiscard]] std::ptrdiff_t bytes() const noexcept;
   [[nodiscard]] region sliced(std::size_t axis, std::ptrdiff_t first, std::ptrdiff_t count) const;
 
+  /// Reads a one-axis region in row-major order as `other`'s extents, if it has as many elements.
+  bool unflatten(const region& other);
+
+  /// Gives both the same extents by unflattening one, if that is needed and can be done.
+  bool match(region& other) {
+    return extents == other.extents || unflatten(other) || other.unflatten(*this);
+  }
+
   /// Axis `i` of the result is axis `order[i]` of this.
   [[nodiscard]] region permuted(std::span<const std::size_t> order) const;
 
@@ -37,5 +45,7 @@ struct region {
   std::vector<std::ptrdiff_t> extents;
   std::vector<std::ptrdiff_t> strides;
 };
+
+[[noreturn]] void refuse_shapes(const region& src, const region& dst);
 
 }  // namespace ferry::detail

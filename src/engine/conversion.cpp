@@ -1,0 +1,226 @@
+#include "engine/conversion.hpp"
+
+#include "plan/dtypes.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace ferry::detail {
+namespace {
+
+enum class half : std::uint16_t {};
+enum class brain : std::uint16_t {};
+
+constexpr std::uint32_t sign_bit = 0x80000000U;
+constexpr std::uint32_t infinity_bits = 0x7f800000U;
+
+float widen(brain value) { return std::bit_cast<float>(static_cast<std::uint32_t>(value) << 16U); }
+
+float widen(half value) {
+  const auto bits = static_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = (bits & 0x7fffU) << 13U;
+  // Scaling by the difference of the exponent biases serves subnormal numbers too.
+  const std::uint32_t scaled =
+      std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) * 0x1p112F);
+  return std::bit_cast<float>((bits << 16U & sign_bit) |
+                              ((bits & 0x7c00U) == 0x7c00U ? magnitude | infinity_bits : scaled));
+}
+
+float widen(float value) { return value; }
+double widen(double value) { return value; }
+
+/// Drops the `dropped` low bits, rounding ties to even.
+std::uint32_t round_off(std::uint32_t bits, unsigned dropped) {
+  return (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U)) >> dropped;
+}
+
+brain narrow_to_brain(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  return static_cast<brain>((bits & ~sign_bit) > infinity_bits ? bits >> 16U | 0x40U
+                                                               : round_off(bits, 16));
+}
+
+half narrow_to_half(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & ~sign_bit;
+  constexpr std::uint32_t smallest_normal = 0x38800000U;
+  constexpr std::uint32_t bias_difference = 0x38000000U;
+  std::uint32_t result = 0;
+  if (magnitude > infinity_bits) {
+    result = 0x7e00U | (magnitude >> 13U & 0x3ffU);
+  } else if (magnitude >= smallest_normal) {
+    result = std::min(round_off(magnitude - bias_difference, 13), 0x7c00U);
+  } else {
+    // Beside a half, a float's last bit is worth the smallest subnormal, so the sum rounds for us.
+    result =
+        std::bit_cast<std::uint32_t>(std::abs(value) + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
+  }
+  return static_cast<half>((bits & sign_bit) >> 16U | result);
+}
+
+/// Keeps in its last bit whether anything was lost, so that a second rounding gives what a single
+/// one would.
+float round_to_odd(double value) {
+  const auto nearest = static_cast<float>(value);
+  auto bits = std::bit_cast<std::uint32_t>(nearest);
+  if (nearest != value && std::isfinite(nearest)) {
+    bits = (bits - (std::abs(nearest) > std::abs(value) ? 1 : 0)) | 1U;
+  }
+  return std::bit_cast<float>(bits);
+}
+
+template <class To, class Wide>
+To narrow(Wide value) {
+  if constexpr (std::same_as<To, half>) {
+    return narrow_to_half(std::same_as<Wide, double> ? round_to_odd(value)
+                                                     : static_cast<float>(value));
+  } else if constexpr (std::same_as<To, brain>) {
+    // PyTorch takes a double through float.
+    return narrow_to_brain(static_cast<float>(value));
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+template <class From, class To>
+void convert_each(const std::byte* __restrict src, std::byte* __restrict dst, std::size_t count) {
+  for (std::size_t index = 0; index < count; ++index) {
+    From value;
+    std::memcpy(&value, src + index * sizeof value, sizeof value);
+    const To result = narrow<To>(widen(value));
+    std::memcpy(dst + index * sizeof result, &result, sizeof result);
+  }
+}
+
+#ifdef __x86_64__
+template <class From, class To>
+[[gnu::target("avx2,f16c"),
+  gnu::flatten]] void convert_with_avx2(const std::byte* src, std::byte* dst, std::size_t count) {
+  constexpr std::size_t lanes = 8;
+  if constexpr (std::same_as<From, float> && std::same_as<To, half>) {
+    for (; count >= lanes; count -= lanes, src += lanes * sizeof(From), dst += lanes * sizeof(To)) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(dst),
+                       _mm256_cvtps_ph(_mm256_loadu_ps(reinterpret_cast<const float*>(src)),
+                                       _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+  convert_each<From, To>(src, dst, count);
+}
+#endif
+
+template <class From, class To>
+void convert(const std::byte* src, std::byte* dst, std::size_t count) {
+#ifdef __x86_64__
+  if (vector_units().size() > 1) {
+    convert_with_avx2<From, To>(src, dst, count);
+    return;
+  }
+#endif
+  convert_each<From, To>(src, dst, count);
+}
+
+template <class Use>
+void with_float(dtype type, Use&& use) {
+  switch (type) {
+    case dtype::float16: use(half{}); break;
+    case dtype::bfloat16: use(brain{}); break;
+    case dtype::float32: use(float{}); break;
+    default: use(double{}); break;
+  }
+}
+
+template <std::size_t Bytes>
+void reverse_each(std::byte* data, std::size_t bytes) {
+  for (std::byte* end = data + bytes; data != end; data += Bytes) {
+    std::reverse(data, data + Bytes);
+  }
+}
+
+class converting_end final : public host_end {
+ public:
+  converting_end(std::unique_ptr<host_end> inner, side host_side, const conversion& change)
+      : inner_(std::move(inner)),
+        reads_(host_side == side::src),
+        change_(change),
+        inner_bytes_(facts_of(reads_ ? change.from : change.to).bytes),
+        wire_bytes_(facts_of(reads_ ? change.to : change.from).bytes) {}
+
+  void move(byte_range range, std::byte* wire, stores /*kind*/) const override {
+    // Small enough for the stack and the cache, and large enough for a read from a file.
+    constexpr std::ptrdiff_t scratch_bytes = 64 * kib;
+    alignas(64) std::byte scratch[scratch_bytes];
+    const std::ptrdiff_t total = range.count / wire_bytes_;
+    for (std::ptrdiff_t done = 0; done < total; done += scratch_bytes / inner_bytes_) {
+      const std::ptrdiff_t count = std::min(scratch_bytes / inner_bytes_, total - done);
+      const byte_range inner_range{(range.first / wire_bytes_ + done) * inner_bytes_,
+                                   count * inner_bytes_};
+      if (reads_) {
+        inner_->move(inner_range, scratch, stores::cached);
+        change_.apply(scratch, wire + done * wire_bytes_, static_cast<std::size_t>(count));
+      } else {
+        change_.apply(wire + done * wire_bytes_, scratch, static_cast<std::size_t>(count));
+        inner_->move(inner_range, scratch, stores::cached);
+      }
+    }
+  }
+
+ private:
+  std::unique_ptr<host_end> inner_;
+  bool reads_;
+  conversion change_;
+  std::ptrdiff_t inner_bytes_;
+  std::ptrdiff_t wire_bytes_;
+};
+
+}  // namespace
+
+void conversion::require_possible() const {
+  if (from != to && (!is_convertible_float(from) || !is_convertible_float(to))) {
+    throw invalid_argument(
+        fmt::format("ferry: cannot convert {} to {}; only float64, float32, float16 and bfloat16 "
+                    "convert among themselves",
+                    name_of(from), name_of(to)));
+  }
+}
+
+void conversion::apply(std::byte* src, std::byte* dst, std::size_t count) const noexcept {
+  const auto element_bytes =
+      static_cast<std::size_t>(all_dtypes()[static_cast<std::size_t>(from)].bytes);
+  if (swapped) {
+    const bool is_complex = from == dtype::complex64 || from == dtype::complex128;
+    switch (element_bytes / (is_complex ? 2 : 1)) {
+      case 2: reverse_each<2>(src, count * element_bytes); break;
+      case 4: reverse_each<4>(src, count * element_bytes); break;
+      case 8: reverse_each<8>(src, count * element_bytes); break;
+      default: break;
+    }
+  }
+  if (from == to) {
+    std::memcpy(dst, src, count * element_bytes);
+    return;
+  }
+  with_float(from, [&]<class From>(From) {
+    with_float(to, [&]<class To>(To) { convert<From, To>(src, dst, count); });
+  });
+}
+
+std::unique_ptr<host_end> converting(std::unique_ptr<host_end> inner, side host_side,
+                                     const conversion& change) {
+  return change.changes_bytes()
+             ? std::make_unique<converting_end>(std::move(inner), host_side, change)
+             : std::move(inner);
+}
+
+}  // namespace ferry::detail

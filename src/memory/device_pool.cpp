@@ -1,0 +1,35 @@
+#include "memory/device_pool.hpp"
+
+#include "backend/backend.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
+
+namespace ferry::detail {
+
+void* allocate_on_gpu(memory_kind kind, std::size_t bytes, cudaStream_t stream) {
+  backend& gpu = active_backend();
+  for (bool trimmed = false;; trimmed = true) {
+    try {
+      return stream != nullptr ? gpu.allocate_ordered(bytes, stream)
+                               : gpu.allocate(kind, bytes, pin_flags::none);
+    } catch (const out_of_memory&) {
+      const int device = gpu.current_device();
+      const std::size_t total = gpu.properties(device).memory_bytes;
+      if (trimmed || bytes > total) {
+        throw out_of_memory(fmt::format(
+            "ferry: device {} cannot allocate {} ({} bytes): {} of its {} are free; free some, "
+            "or work in smaller pieces",
+            device, format_byte_size(bytes), bytes, format_byte_size(gpu.free_device_bytes()),
+            format_byte_size(total)));
+      }
+      // The pool gives up only those blocks whose release the host has seen end.
+      gpu.synchronize_device();
+      gpu.trim_ordered_pool(device);
+    }
+  }
+}
+
+}  // namespace ferry::detail
