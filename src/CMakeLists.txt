@@ -5,7 +5,7 @@ add_library(ferry_internal STATIC ${sources})
 target_include_directories(ferry_internal PUBLIC ${PROJECT_SOURCE_DIR}/include .)
 target_link_libraries(ferry_internal
                       PUBLIC CUDA::cudart_static ferry::cccl fmt::fmt Threads::Threads
-                      PRIVATE ferry_hwloc ${CMAKE_DL_LIBS})
+                      PRIVATE ferry_hwloc nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 set_target_properties(ferry_internal PROPERTIES
                       POSITION_INDEPENDENT_CODE ON
                       CXX_VISIBILITY_PRESET hidden

@@ -18,10 +18,12 @@ target_link_libraries(ferry_tests PRIVATE ferry_internal GTest::gtest)
 target_compile_definitions(ferry_tests PRIVATE FERRY_SCENARIO="$<TARGET_FILE:ferry_scenario>")
 # The tests' own loops need no optimiser, which would double the time to build them.
 target_compile_options(ferry_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+target_precompile_headers(ferry_tests PRIVATE
+                          "$<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}/support/support.hpp>"
+                          "$<$<COMPILE_LANGUAGE:CXX>:<ferry/ferry.hpp$<ANGLE-R>>")
 add_dependencies(ferry_tests ferry_scenario)
 
 if(FERRY_BUILD_TOOLS)
-  find_package(nlohmann_json 3 REQUIRED)
   target_sources(ferry_tests PRIVATE programs/command_test.cpp)
   target_link_libraries(ferry_tests PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(ferry_tests PRIVATE FERRY_COMMAND="$<TARGET_FILE:ferry_command>")

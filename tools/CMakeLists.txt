@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json 3 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp bench/*.cpp bench/*.cu)
 add_executable(ferry_command ${sources})

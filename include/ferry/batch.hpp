@@ -14,7 +14,7 @@ namespace ferry {
 class batch;
 
 namespace detail {
-class copy_list;
+class typed_batch;
 FERRY_API transfer copy(const batch& pieces, cudaStream_t stream, completion until);
 }  // namespace detail
 
@@ -42,9 +42,9 @@ class FERRY_API batch {
   friend transfer detail::copy(const batch&, cudaStream_t, detail::completion);
 
   void add_operands(const detail::operand& src, const detail::operand& dst);
-  detail::copy_list& list();
+  detail::typed_batch& list();
 
-  std::unique_ptr<detail::copy_list> list_;
+  std::unique_ptr<detail::typed_batch> list_;
 };
 
 /// Runs a batch, under the rules of the `copy` of two arrays.

@@ -2,6 +2,8 @@
 
 #include <ferry/detail/config.hpp>
 
+#include <cuda_runtime_api.h>
+
 namespace ferry {
 
 /// A GPU, by its CUDA ordinal. Its own type, so that it is never taken for an extent.
@@ -18,6 +20,9 @@ class device_id {
  private:
   int ordinal_ = -1;
 };
+
+/// The host, where `prefetch`, `advise` and `load` take a device.
+inline constexpr device_id cpu{cudaCpuDeviceId};
 
 /// The number of GPUs: 0 on a machine with no GPU or no driver.
 [[nodiscard]] FERRY_API int device_count();

@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 namespace ferry {
 
@@ -31,6 +32,18 @@ class FERRY_API out_of_memory : public error {
 class FERRY_API no_device : public error {
  public:
   using error::error;
+};
+
+/// A file could not be read or written. An earlier file of that name is unchanged.
+class FERRY_API file_error : public error {
+ public:
+  file_error(std::error_code code, const std::string& message) : error(message), code_(code) {}
+
+  /// What the system reported. Empty if the file's contents are at fault.
+  [[nodiscard]] std::error_code code() const noexcept { return code_; }
+
+ private:
+  std::error_code code_;
 };
 
 /// Any other failure of a CUDA call.

@@ -9,10 +9,14 @@
 #include <ferry/device.hpp>
 #include <ferry/device_allocator.hpp>
 #include <ferry/dims.hpp>
+#include <ferry/dtype.hpp>
 #include <ferry/error.hpp>
 #include <ferry/event.hpp>
+#include <ferry/file.hpp>
+#include <ferry/file_view.hpp>
 #include <ferry/fill.hpp>
 #include <ferry/indexed.hpp>
+#include <ferry/load.hpp>
 #include <ferry/managed.hpp>
 #include <ferry/matmul.hpp>
 #include <ferry/pin_flags.hpp>
@@ -22,6 +26,7 @@
 #include <ferry/pool.hpp>
 #include <ferry/registration.hpp>
 #include <ferry/rows.hpp>
+#include <ferry/save.hpp>
 #include <ferry/space.hpp>
 #include <ferry/stream.hpp>
 #include <ferry/surface.hpp>

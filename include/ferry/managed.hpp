@@ -8,9 +8,6 @@
 
 namespace ferry {
 
-/// The host, where `prefetch` and `advise` take a device.
-inline constexpr device_id cpu{cudaCpuDeviceId};
-
 /// Hints for managed memory. They change its speed and never its contents.
 enum class advice {
   /// Each processor that reads it keeps its own copy.

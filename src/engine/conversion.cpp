@@ -157,6 +157,8 @@ class converting_end final : public host_end {
         inner_bytes_(facts_of(reads_ ? change.from : change.to).bytes),
         wire_bytes_(facts_of(reads_ ? change.to : change.from).bytes) {}
 
+  [[nodiscard]] int most_threads() const noexcept override { return inner_->most_threads(); }
+
   void move(byte_range range, std::byte* wire, stores /*kind*/) const override {
     // Small enough for the stack and the cache, and large enough for a read from a file.
     constexpr std::ptrdiff_t scratch_bytes = 64 * kib;

@@ -2,6 +2,7 @@
 #include "engine/execute.hpp"
 #include "engine/log.hpp"
 #include "engine/tuning.hpp"
+#include "engine/typed_batch.hpp"
 #include "memory/registrations.hpp"
 #include "plan/clashes.hpp"
 #include "plan/describe.hpp"
@@ -57,6 +58,11 @@ transfer copy(const operand& src, const operand& dst, cudaStream_t stream, compl
     return copy_bytes(dense->src, dense->dst, static_cast<std::size_t>(dense->bytes), stream,
                       until);
   }
+  if (src.stored != nullptr) {
+    typed_batch pair;
+    pair.add(src, dst);
+    return pair.run(stream, until);
+  }
   if (src.array != nullptr || dst.array != nullptr) {
     return as_one_copy(stream, until, [&](operation& call) { copy_with_array(src, dst, call); });
   }
@@ -86,8 +92,7 @@ transfer copy(const batch& pieces, cudaStream_t stream, completion until) {
   if (pieces.list_ == nullptr) {
     return run_pieces({}, stream, until);
   }
-  require_no_clash(*pieces.list_);
-  return run_pieces(pieces.list_->pieces(), stream, until);
+  return pieces.list_->run(stream, until);
 }
 
 }  // namespace detail
@@ -99,24 +104,17 @@ batch::~batch() = default;
 
 void batch::add_bytes(const void* src, void* dst, std::size_t bytes) {
   if (const detail::piece part = detail::describe_bytes(src, dst, bytes); part.bytes != 0) {
-    list().add(part);
+    list().plain().add(part);
   }
 }
 
 void batch::add_operands(const detail::operand& src, const detail::operand& dst) {
-  if (src.array != nullptr || dst.array != nullptr) {
-    throw invalid_argument("ferry::batch: a cuda_array cannot be in a batch; copy it on its own");
-  }
-  if (const auto dense = detail::describe_if_dense(src, dst); !dense) {
-    detail::describe(src, dst, list());
-  } else if (dense->bytes != 0) {
-    list().add(*dense);
-  }
+  list().add(src, dst);
 }
 
-detail::copy_list& batch::list() {
+detail::typed_batch& batch::list() {
   if (list_ == nullptr) {
-    list_ = std::make_unique<detail::copy_list>();
+    list_ = std::make_unique<detail::typed_batch>();
   }
   return *list_;
 }

@@ -125,7 +125,8 @@ void move_with_workers(const host_end& reader, const host_end& writer, std::ptrd
       bytes >= limits.smallest_streamed_destination ? stores::streaming : stores::cached;
   worker_pool& workers = workers_for(device);
   const auto tasks = static_cast<std::size_t>(divide_up(bytes, limits.largest_task));
-  workers.for_each(tasks, workers.threads(), [&](std::size_t task) {
+  const int threads = std::min({workers.threads(), reader.most_threads(), writer.most_threads()});
+  workers.for_each(tasks, threads, [&](std::size_t task) {
     const std::ptrdiff_t first = static_cast<std::ptrdiff_t>(task) * limits.largest_task;
     const byte_range range{first, std::min(limits.largest_task, bytes - first)};
     if (writer.dense() != nullptr) {

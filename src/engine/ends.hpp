@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plan/shape.hpp"
+#include "system/settings.hpp"
 #include "system/vector_copy.hpp"
 
 #include <cuda_runtime_api.h>
@@ -19,6 +20,9 @@ class host_end {
 
   /// The end's own memory, if that is the wire as it stands; otherwise null.
   [[nodiscard]] virtual std::byte* dense() const noexcept { return nullptr; }
+
+  /// The most threads that can usefully move its bytes at once.
+  [[nodiscard]] virtual int most_threads() const noexcept { return detail::most_threads; }
 
   /// Moves `range`, which lies at `wire`. Many threads call it at once, so it must not call CUDA.
   virtual void move(byte_range range, std::byte* wire, stores kind) const = 0;

@@ -2,7 +2,11 @@
 
 #include "memory/device_pool.hpp"
 #include "memory/fence.hpp"
+#include "system/byte_size.hpp"
 
+#include <algorithm>
+#include <bit>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -10,23 +14,72 @@
 namespace ferry::detail {
 namespace {
 
-/// Releases wait behind other work, which must not hold up allocations.
-struct pool_streams {
+// CUDA's pool costs as much as a small copy, so a few small blocks are kept in front of it.
+constexpr std::size_t smallest_spare = 512;
+constexpr std::size_t largest_spare = 256 * kib;
+constexpr std::size_t most_spares_of_a_size = 16;
+
+/// One context's share.
+struct exported_pool {
+  /// Releases wait behind other work, which must not hold up allocations.
   owned_stream allocations;
   owned_stream releases;
+  /// Blocks that no work uses, by size.
+  std::map<std::size_t, std::vector<void*>> spares;
 };
 
-const pool_streams& streams_of(const context& here) {
-  static std::mutex mutex;
-  static auto* const known = new std::vector<std::unique_ptr<pool_streams>>();
-  const std::scoped_lock lock(mutex);
-  for (const auto& each : *known) {
-    if (each->allocations.home() == here) {
-      return *each;
+class exported_pools {
+ public:
+  static exported_pools& get() {
+    static auto* const pools = new exported_pools();
+    return *pools;
+  }
+
+  /// `here` must be current.
+  exported_pool& of(const context& here) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& each : pools_) {
+      if (each->allocations.home() == here) {
+        return *each;
+      }
+    }
+    return *pools_.emplace_back(std::make_unique<exported_pool>());
+  }
+
+  void* take_spare(exported_pool& pool, std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = pool.spares.find(bytes);
+    if (found == pool.spares.end() || found->second.empty()) {
+      return nullptr;
+    }
+    void* data = found->second.back();
+    found->second.pop_back();
+    return data;
+  }
+
+  bool keep_spare(exported_pool& pool, std::size_t bytes, void* data) {
+    const std::scoped_lock lock(mutex_);
+    if (bytes > largest_spare || pool.spares[bytes].size() == most_spares_of_a_size) {
+      return false;
+    }
+    pool.spares[bytes].push_back(data);
+    return true;
+  }
+
+  template <class Visit>
+  void for_each_living(Visit&& visit) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& each : pools_) {
+      if (each->allocations.home().alive()) {
+        visit(*each);
+      }
     }
   }
-  return *known->emplace_back(std::make_unique<pool_streams>());
-}
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<exported_pool>> pools_;
+};
 
 }  // namespace
 
@@ -38,18 +91,52 @@ exported_memory::exported_memory(memory_kind kind, std::size_t bytes) {
     return;
   }
   home_ = context::current();
-  cudaStream_t stream = streams_of(home_).allocations.get();
-  data_ = allocate_on_gpu(kind, bytes, stream);
-  active_backend().synchronize(stream);
+  pooled_bytes_ = bytes > largest_spare ? bytes : std::bit_ceil(std::max(bytes, smallest_spare));
+  exported_pool& pool = exported_pools::get().of(home_);
+  data_ = exported_pools::get().take_spare(pool, pooled_bytes_);
+  if (data_ != nullptr) {
+    return;
+  }
+  cudaStream_t stream = pool.allocations.get();
+  data_ = allocate_on_gpu(kind, pooled_bytes_, stream);
+  try {
+    active_backend().synchronize(stream);
+  } catch (...) {
+    attempt([&] { active_backend().release_ordered(data_, stream); });
+    throw;
+  }
 }
 
 exported_memory::~exported_memory() {
   home_.clean_up([this](backend& gpu) {
-    const pool_streams& streams = streams_of(home_);
+    exported_pool& pool = exported_pools::get().of(home_);
     if (exposed_) {
-      fence::after_all_work().hold_back(streams.releases.get());
+      fence::after_all_work().hold_back(pool.releases.get());
+      gpu.release_ordered(data_, pool.releases.get());
+    } else if (!exported_pools::get().keep_spare(pool, pooled_bytes_, data_)) {
+      gpu.release_ordered(data_, pool.allocations.get());
     }
-    gpu.release_ordered(data_, (exposed_ ? streams.releases : streams.allocations).get());
+  });
+}
+
+std::size_t exported_memory::spare_bytes() {
+  std::size_t total = 0;
+  exported_pools::get().for_each_living([&](const exported_pool& pool) {
+    for (const auto& [bytes, blocks] : pool.spares) {
+      total += bytes * blocks.size();
+    }
+  });
+  return total;
+}
+
+void exported_memory::release_spares() {
+  exported_pools::get().for_each_living([](exported_pool& pool) {
+    const device_scope scope(pool.allocations.home().device());
+    for (auto& [bytes, blocks] : pool.spares) {
+      for (; !blocks.empty(); blocks.pop_back()) {
+        active_backend().release_ordered(blocks.back(), pool.allocations.get());
+      }
+    }
   });
 }
 

@@ -1,3 +1,4 @@
+#include "memory/exported_memory.hpp"
 #include "memory/fence.hpp"
 #include "memory/pinned_cache.hpp"
 #include "memory/staging_ring.hpp"
@@ -62,10 +63,14 @@ pool_stats stats() {
     now.device_in_use += usage.in_use;
     now.device_cached += usage.reserved - std::min(usage.reserved, usage.in_use);
   }
+  const std::size_t spare = std::min(now.device_in_use, detail::exported_memory::spare_bytes());
+  now.device_in_use -= spare;
+  now.device_cached += spare;
   return now;
 }
 
 void trim() {
+  detail::exported_memory::release_spares();
   detail::wait_for_all_work();
   detail::pinned_cache::get().trim();
   detail::staging_window::release_idle_rings();

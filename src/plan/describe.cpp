@@ -20,7 +20,7 @@ namespace ferry::detail {
 namespace {
 
 bool is_plain(const operand& side) {
-  return side.row_at == nullptr && !side.is_indexed && side.array == nullptr;
+  return side.row_at == nullptr && !side.is_indexed && side.array == nullptr && side.stored == nullptr;
 }
 
 bool is_dense(const layout& memory) {
@@ -237,6 +237,29 @@ void describe(const operand& src, const operand& dst, copy_list& list) {
 
 void describe_in_order(const operand& src, const operand& dst, copy_list& list) {
   describe_as(src, dst, true, list);
+}
+
+void for_each_block(const operand& given_src, const operand& given_dst,
+                    const std::function<void(const layout&, const layout&)>& visit) {
+  blocks src(given_src, side::src);
+  blocks dst(given_dst, side::dst);
+  match_extents(src, dst);
+  if (dst.memory().bytes() == 0) {
+    return;
+  }
+  const bool listed = src.listed() || dst.listed();
+  layout read = src.axes_from(listed ? 1 : 0);
+  layout written = dst.axes_from(listed ? 1 : 0);
+  require_distinct_destination(shape_of(written));
+  if (!listed) {
+    visit(read, written);
+    return;
+  }
+  for (std::ptrdiff_t index = 0; index < dst.memory().extents.front(); ++index) {
+    read.data = src.block(index);
+    written.data = dst.block(index);
+    visit(read, written);
+  }
 }
 
 piece describe_bytes(const void* src, void* dst, std::size_t bytes) {

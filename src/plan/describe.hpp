@@ -4,6 +4,7 @@
 
 #include <ferry/detail/operand.hpp>
 
+#include <functional>
 #include <optional>
 
 namespace ferry::detail {
@@ -15,6 +16,11 @@ void describe(const operand& src, const operand& dst, copy_list& list);
 
 /// The same, with the bytes in row-major order throughout, as a CUDA array needs them.
 void describe_in_order(const operand& src, const operand& dst, copy_list& list);
+
+/// Checks two operands as `describe` does, though their elements may differ in size, and visits
+/// them as pairs of layouts with equal extents, none empty.
+void for_each_block(const operand& src, const operand& dst,
+                    const std::function<void(const layout&, const layout&)>& visit);
 
 /// @throws invalid_argument for a null pointer with a size, or a size that overflows.
 [[nodiscard]] piece describe_bytes(const void* src, void* dst, std::size_t bytes);

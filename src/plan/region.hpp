@@ -15,6 +15,11 @@ struct region {
         extents(whole.extents.begin(), whole.extents.end()),
         strides(whole.strides.begin(), whole.strides.end()) {}
 
+  [[nodiscard]] static region dense(std::byte* data, std::ptrdiff_t element_bytes,
+                                    std::span<const std::ptrdiff_t> extents) {
+    return region({nullptr, element_bytes, extents, extents}).dense_at(data);
+  }
+
   operator layout() const noexcept { return {data, element_bytes, extents, strides}; }
 
   [[nodiscard]] std::ptrdiff_t bytes() const noexcept;

@@ -32,24 +32,27 @@ atomic_file::atomic_file(const std::filesystem::path& path) : given_(path) {
     fail(errno);
   }
   if (exists && !S_ISREG(existing.st_mode)) {
-    descriptor_ = open(path.c_str(), O_WRONLY | O_CLOEXEC);
+    file_ = descriptor(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
   } else {
     target_ = follow_links(path);
-    temporary_ = target_.parent_path() /
-                 fmt::format(".ferry-{}-{:08x}.tmp", getpid(), std::random_device()());
-    descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    const std::filesystem::path folder = target_.parent_path() / ".";
+    temporary_ = folder / fmt::format(".ferry-{}-{:08x}.tmp", getpid(), std::random_device()());
+    file_ = descriptor(::open(folder.c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));
+    has_temporary_name_ = !file_ || access(file_.path().c_str(), F_OK) != 0;
+    if (has_temporary_name_) {
+      file_ = descriptor(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    }
   }
-  if (descriptor_ < 0) {
+  if (!file_) {
     fail(errno);
   }
   if (exists && !temporary_.empty()) {
-    fchmod(descriptor_, existing.st_mode & ALLPERMS);
+    fchmod(file_.get(), existing.st_mode & ALLPERMS);
   }
 }
 
 atomic_file::~atomic_file() {
-  close(descriptor_);
-  if (!temporary_.empty()) {
+  if (!temporary_.empty() && has_temporary_name_) {
     unlink(temporary_.c_str());
   }
 }
@@ -63,12 +66,28 @@ void atomic_file::require_writable(const std::filesystem::path& path) {
 
 void atomic_file::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
-    if (written >= 0) {
-      bytes = bytes.subspan(static_cast<std::size_t>(written));
-    } else if (errno != EINTR) {
-      fail(errno);
-    }
+    bytes = bytes.subspan(written(write(file_.get(), bytes.data(), bytes.size())));
+  }
+}
+
+void atomic_file::reserve(std::ptrdiff_t bytes) const {
+  // Other failures say only that this file system cannot reserve.
+  if (fallocate(file_.get(), 0, 0, bytes) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
+    fail(errno);
+  }
+}
+
+void atomic_file::write_at(std::ptrdiff_t offset, std::span<const std::byte> bytes) const {
+  const std::ptrdiff_t end = offset + std::ssize(bytes);
+  for (auto rest = bytes; !rest.empty();) {
+    rest = rest.subspan(
+        written(pwrite(file_.get(), rest.data(), rest.size(), end - std::ssize(rest))));
+  }
+  // Each stretch is started two stretches late, when other threads have finished their part of it.
+  constexpr std::ptrdiff_t stretch = 8 << 20;
+  if (const std::ptrdiff_t ended = end / stretch; ended != offset / stretch && ended >= 2) {
+    sync_file_range(file_.get(), (ended - 2) * stretch, stretch, SYNC_FILE_RANGE_WRITE);
   }
 }
 
@@ -76,21 +95,37 @@ void atomic_file::commit() {
   if (temporary_.empty()) {
     return;
   }
-  if (fsync(descriptor_) != 0 || rename(temporary_.c_str(), target_.c_str()) != 0) {
+  if (fsync(file_.get()) != 0) {
     fail(errno);
   }
-  temporary_.clear();
-  // The new name is durable only once its folder is.
-  if (const int folder = open((target_.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC);
-      folder >= 0) {
-    fsync(folder);
-    close(folder);
+  // A link cannot replace a file, so the temporary name is needed after all.
+  if (!has_temporary_name_ &&
+      linkat(AT_FDCWD, file_.path().c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    fail(errno);
   }
+  has_temporary_name_ = true;
+  if (rename(temporary_.c_str(), target_.c_str()) != 0) {
+    fail(errno);
+  }
+  // The new name is durable only once its folder is.
+  if (const descriptor folder(::open(temporary_.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
+      folder) {
+    fsync(folder.get());
+  }
+  temporary_.clear();
+}
+
+std::size_t atomic_file::written(ssize_t result) const {
+  if (result < 0 && errno != EINTR) {
+    fail(errno);
+  }
+  return result < 0 ? 0 : static_cast<std::size_t>(result);
 }
 
 void atomic_file::fail(int code) const {
-  throw error(fmt::format("ferry: cannot write '{}': {}; any earlier file is unchanged",
-                          given_.string(), std::generic_category().message(code)));
+  const std::error_code cause(code, std::generic_category());
+  throw file_error(cause, fmt::format("ferry: cannot write '{}': {}; any earlier file is unchanged",
+                                      given_.string(), cause.message()));
 }
 
 }  // namespace ferry::detail

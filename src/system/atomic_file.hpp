@@ -1,5 +1,7 @@
 #pragma once
 
+#include "system/descriptor.hpp"
+
 #include <cstddef>
 #include <filesystem>
 #include <span>
@@ -8,7 +10,7 @@ namespace ferry::detail {
 
 /// A file that takes its name only once it is whole and on disk, so that a failure or a kill
 /// leaves an earlier one as it was. A symbolic link is followed, and a device or pipe is written
-/// in place. Failures are `ferry::error`s that name the file.
+/// in place. Failures are `file_error`s that name the file.
 class atomic_file {
  public:
   explicit atomic_file(const std::filesystem::path& path);
@@ -21,16 +23,26 @@ class atomic_file {
   static void require_writable(const std::filesystem::path& path);
 
   void append(std::span<const std::byte> bytes);
+  
+  /// Takes the disk space for a file of `bytes` now, so that a full disk is found early.
+  void reserve(std::ptrdiff_t bytes) const;
+
+  /// Also starts the disk on the bytes, which shortens `commit`. Threads may call it at once.
+  void write_at(std::ptrdiff_t offset, std::span<const std::byte> bytes) const;
+
   void commit();
 
  private:
+  [[nodiscard]] std::size_t written(ssize_t result) const;
   [[noreturn]] void fail(int code) const;
 
   std::filesystem::path given_;
   std::filesystem::path target_;
   /// Empty when writing in place, and after `commit`.
   std::filesystem::path temporary_;
-  int descriptor_ = -1;
+  /// False while the file has no name at all, so that a kill leaves nothing behind.
+  bool has_temporary_name_ = false;
+  descriptor file_;
 };
 
 }  // namespace ferry::detail

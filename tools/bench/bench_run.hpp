@@ -16,6 +16,8 @@ struct bench_options {
   std::optional<int> repeat;
   int device = 0;
   bool managed = false;
+  /// Where the file suite writes.
+  std::string folder = ".";
 };
 
 /// One way of doing a workload. Only `run` is timed, by the wall clock, and it waits for its work.

@@ -15,6 +15,7 @@ void measure_batch(bench_run& run);
 void measure_alloc(bench_run& run);
 void measure_kernels(bench_run& run);
 void measure_overlap(bench_run& run);
+void measure_file(bench_run& run);
 
 struct suite {
   std::string_view name;
@@ -34,6 +35,7 @@ struct suite {
       suite{"kernels", "add, and the three matmuls beside cuBLAS, on the GPU", measure_kernels},
       suite{"overlap", "jobs on host data: serial, with hand-written streams, and with ferry",
             measure_overlap},
+      suite{"file", "2 GiB from the page cache and the disk, and to the disk", measure_file},
   };
   return suites;
 }

@@ -40,6 +40,8 @@ struct row_span {
   std::ptrdiff_t size;
 };
 
+struct stored_form;
+
 /// One side of a copy. At most one of the members after `elements` is in use.
 struct operand {
   layout elements;
@@ -55,6 +57,9 @@ struct operand {
   /// A CUDA array: `elements` gives only the extents.
   cudaArray_t array = nullptr;
   int array_device = -1;
+
+  /// A source in a file: `elements` gives positions, not addresses.
+  const stored_form* stored = nullptr;
 };
 
 /// Keeps what an `operand` borrows. Each type that `copy` takes specialises it, with an

@@ -49,7 +49,7 @@ class handle_table {
   mutable std::mutex mutex_;
   std::map<Handle, std::shared_ptr<Object>> objects_;
   // Clear of the handles that name default streams.
-  unsigned long long next_ = 0x100;
+  unsigned long long next_ = 0x10000;
 };
 
 }  // namespace ferry::detail

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <ferry/detail/config.hpp>
+#include <ferry/detail/operand.hpp>
+#include <ferry/dims.hpp>
+#include <ferry/dtype.hpp>
+#include <ferry/view.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+namespace ferry {
+namespace detail {
+
+class byte_store;
+
+/// How elements lie in a file, and what they are read as.
+struct stored_form {
+  std::shared_ptr<const byte_store> store;
+  /// Stands for the first element's place in the store. It is no real address.
+  const std::byte* origin = nullptr;
+  std::ptrdiff_t element_bytes = 1;
+  dtype type = dtype::uint8;
+  dtype read_as = dtype::uint8;
+  /// In the other byte order.
+  bool swapped = false;
+};
+
+[[nodiscard]] FERRY_API stored_form open_range(const std::filesystem::path& path,
+                                               std::uint64_t offset, std::size_t count,
+                                               std::size_t element_bytes);
+
+}  // namespace detail
+
+/// Elements in a file, as a source for `copy`, which reads only those that it needs. It slices as
+/// a `view` does, and keeps the file open.
+template <class T, int Rank>
+class file_view {
+ public:
+  using value_type = T;
+  static constexpr int rank = Rank;
+
+  /// For `file` and `file_range`.
+  file_view(detail::stored_form form, view<const std::byte, Rank> positions) noexcept
+      : form_(std::move(form)), positions_(positions) {}
+
+  [[nodiscard]] const dims<Rank>& extents() const noexcept { return positions_.extents(); }
+  [[nodiscard]] std::ptrdiff_t extent(int axis) const noexcept { return positions_.extent(axis); }
+  [[nodiscard]] std::size_t size() const noexcept { return positions_.size(); }
+
+  [[nodiscard]] file_view slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
+                                std::ptrdiff_t step = 1) const {
+    return {form_, positions_.slice(axis, begin, end, step)};
+  }
+  [[nodiscard]] file_view block(dims<Rank> origin, dims<Rank> extents) const {
+    return {form_, positions_.block(origin, extents)};
+  }
+  [[nodiscard]] auto select(int axis, std::ptrdiff_t index) const
+    requires(Rank > 0)
+  {
+    return file_view<T, Rank - 1>(form_, positions_.select(axis, index));
+  }
+  [[nodiscard]] file_view transposed() const { return {form_, positions_.transposed()}; }
+
+ private:
+  template <class>
+  friend struct detail::operand_holder;
+
+  detail::stored_form form_;
+  view<const std::byte, Rank> positions_;
+};
+
+/// `count` elements from byte `offset` of any file, as they lie there.
+///
+/// @throws file_error if the file cannot be read, or ends before the range does.
+template <class T = std::byte>
+  requires std::is_trivially_copyable_v<T>
+[[nodiscard]] file_view<T, 1> file_range(const std::filesystem::path& path, std::uint64_t offset,
+                                         std::size_t count) {
+  detail::stored_form form = detail::open_range(path, offset, count, sizeof(T));
+  const view<const std::byte, 1> positions(form.origin, {count}, {sizeof(T)});
+  return {std::move(form), positions};
+}
+
+namespace detail {
+
+template <class T, int Rank>
+struct operand_holder<const file_view<T, Rank>> {
+  using element_type = const T;
+
+  explicit operand_holder(const file_view<T, Rank>& source) : stored(&source) {}
+
+  [[nodiscard]] operand get() const noexcept {
+    operand side{.elements = layout_of(stored->positions_), .stored = &stored->form_};
+    side.elements.element_bytes = stored->form_.element_bytes;
+    return side;
+  }
+
+  const file_view<T, Rank>* stored;
+};
+
+}  // namespace detail
+}  // namespace ferry

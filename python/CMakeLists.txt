@@ -1,0 +1,38 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(ferry_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_link_libraries(ferry_python PRIVATE ferry_internal)
+target_link_options(ferry_python PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(ferry_python PROPERTIES
+                      OUTPUT_NAME _core
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/ferry)
+# nanobind's own sources are not held to ferry's warnings.
+get_directory_property(targets BUILDSYSTEM_TARGETS)
+list(REMOVE_ITEM targets ferry_python)
+set_target_properties(${targets} PROPERTIES COMPILE_OPTIONS "")
+
+# Links beside the module make this folder a place to import the package from.
+file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ferry/*.py)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/ferry)
+foreach(module IN LISTS modules)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${module} ${CMAKE_CURRENT_BINARY_DIR}/${module} SYMBOLIC)
+endforeach()
+
+if(SKBUILD)
+  install(TARGETS ferry_python LIBRARY DESTINATION ferry)
+endif()
+
+if(FERRY_BUILD_TESTS)
+  foreach(backend host cuda)
+    add_test(NAME python_${backend}
+             COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/tests
+             WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
+    set_tests_properties(python_${backend} PROPERTIES
+                         ENVIRONMENT "FERRY_BACKEND=${backend};PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR}"
+                         SKIP_RETURN_CODE 77 TIMEOUT 900)
+  endforeach()
+endif()

@@ -1,0 +1,32 @@
+"""One copy, from any memory in any shape to any other, at the speed of the link."""
+
+from ferry import _core
+from ferry._array import Array
+from ferry._copy import Transfer, copy, copy_async, to_device, to_host
+from ferry._files import File, load, open, save
+from ferry._matmul import matmul
+from ferry._memory import PoolStats, empty, stats, trim
+from ferry._prefetch import prefetch
+from ferry._stored import StoredArray
+
+__version__: str = _core.version
+
+__all__ = [
+    "Array",
+    "File",
+    "PoolStats",
+    "StoredArray",
+    "Transfer",
+    "copy",
+    "copy_async",
+    "empty",
+    "load",
+    "matmul",
+    "open",
+    "prefetch",
+    "save",
+    "stats",
+    "to_device",
+    "to_host",
+    "trim",
+]

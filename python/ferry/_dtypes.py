@@ -1,0 +1,63 @@
+"""Element types. Inside ferry a type is its name in NumPy and PyTorch."""
+
+from typing import Any
+
+import numpy as np
+
+from ferry import _core
+
+CONVERTIBLE = frozenset({"float16", "bfloat16", "float32", "float64"})
+
+
+def name_of(dtype: Any) -> str:
+    """The name of a NumPy, PyTorch, CuPy or JAX type, or of one given as text."""
+    if type(dtype).__module__ == "torch":
+        return _core.require_dtype(str(dtype).removeprefix("torch."))
+    if dtype is None:
+        raise TypeError("ferry: dtype is None; name a type, such as 'float32'")
+    try:
+        known = np.dtype(dtype)
+    except TypeError:
+        return _core.require_dtype(str(dtype))
+    if known.hasobject:
+        raise TypeError(
+            "ferry: an object array holds Python objects, which a GPU cannot use; "
+            "convert it to numbers with astype()"
+        )
+    if not known.isnative:
+        raise TypeError(f"ferry: {known} is in the other byte order; use {known.name}")
+    return _core.require_dtype(known.name)
+
+
+def public(name: str) -> np.dtype[Any] | str:
+    """NumPy's type, or the name where NumPy lacks it. Both compare equal to the name."""
+    try:
+        return np.dtype(name)
+    except TypeError:
+        return name
+
+
+def in_numpy(name: str) -> np.dtype[Any]:
+    dtype = public(name)
+    if isinstance(dtype, str):
+        convert = "dtype='float32' to convert it, " if name in CONVERTIBLE else ""
+        raise TypeError(
+            f"ferry: NumPy cannot hold {name}; pass {convert}like=torch for a tensor, "
+            "or import ml_dtypes first, which adds such types to NumPy"
+        )
+    return dtype
+
+
+def converted(name: str, wanted: str | None, *, one_of_many: bool) -> str:
+    """What `dtype=wanted` makes of an array. Among many, those that are no floats stay as is."""
+    if wanted is None or wanted == name:
+        return name
+    if wanted in CONVERTIBLE:
+        if name in CONVERTIBLE:
+            return wanted
+        if one_of_many:
+            return name
+    raise TypeError(
+        f"ferry: cannot convert {name} to {wanted}; only float64, float32, float16 and bfloat16 "
+        "convert among themselves, so convert it before or after the copy"
+    )

@@ -1,0 +1,282 @@
+"""The libraries that ferry can allocate through. It imports none of them."""
+
+import abc
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ferry import _core, _dtypes, _places
+from ferry._array import Array
+from ferry._core import Kind, View
+
+
+class Framework(abc.ABC):
+    """A library's arrays and streams. One without streams of its own has the default stream."""
+
+    def current_device(self) -> int:
+        return _core.current_device()
+
+    def current_stream(self, device: int) -> int:
+        return _places.LEGACY_STREAM
+
+    def device_of(self, array: Any) -> int | None:
+        """The GPU on whose current stream the work on `array` is queued, if there is one."""
+        return None
+
+    @abc.abstractmethod
+    def view_of(self, array: Any) -> View: ...
+
+    @abc.abstractmethod
+    def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any: ...
+
+    def note_written(self, array: Any) -> None:  # noqa: B027 - most have nothing to note
+        """Called for each array that a copy is about to change."""
+
+    def upload_lane(self, device: int) -> "UploadLane":
+        return _own_lane(device)
+
+
+class UploadLane:
+    """A side stream on which `prefetch` allocates and fills arrays for another stream's use.
+
+    There is one for each framework and GPU, since frameworks cache memory stream by stream.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def run(self, upload: Callable[[], Any]) -> Any:
+        return upload()
+
+    def hand_over(self, array: Any) -> Any:
+        """The array, made safe to use and release on the calling thread's current stream."""
+        return array
+
+
+@functools.cache
+def _own_lane(device: int) -> UploadLane:
+    return UploadLane(_core.Stream(device))
+
+
+def _refuse_kind(library: str, kind: Kind) -> ValueError:
+    return ValueError(f"ferry: like={library} cannot give {kind.name} memory; leave like= out")
+
+
+class _Ferry(Framework):
+    def view_of(self, array: Any) -> View:
+        view: View = array._view
+        return view
+
+    def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Array:
+        return Array(View.new(kind, dtype, shape, device))
+
+
+class _NumPy(Framework):
+    def view_of(self, array: Any) -> View:
+        if (masked := sys.modules.get("numpy.ma")) and isinstance(array, masked.MaskedArray):
+            raise TypeError("ferry: a copy would lose this array's mask; pass array.filled()")
+        if view := View.of_buffer(array):
+            return view
+        # Types that were added to NumPy, such as bfloat16, have no buffer.
+        array = np.asarray(array)
+        name = _dtypes.name_of(array.dtype)
+        read_only = not array.flags.writeable
+        return View.at(array.ctypes.data, name, array.shape, array.strides, read_only, array)
+
+    def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any:
+        if kind is Kind.device:
+            raise _refuse_kind("numpy", kind)
+        if kind is Kind.host:
+            return np.empty(shape, _dtypes.in_numpy(dtype))
+        return np.asarray(FERRY.new(kind, dtype, shape, device))
+
+
+class _TorchLane(UploadLane):
+    def run(self, upload: Callable[[], Any]) -> Any:
+        with sys.modules["torch"].cuda.stream(self.stream):
+            return upload()
+
+    def hand_over(self, array: Any) -> Any:
+        array.record_stream(sys.modules["torch"].cuda.current_stream(array.device))
+        return array
+
+
+class _Torch(Framework):
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._lanes: dict[int, UploadLane] = {}
+        # Private, but ten times as fast as the public call, and PyTorch's compiler relies on it.
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+    def current_device(self) -> int:
+        if not self._torch.cuda.is_initialized():
+            if not self._torch.cuda.is_available():
+                raise ValueError("ferry: like=torch needs a PyTorch that sees a GPU")
+            self._torch.cuda.init()
+        return int(self._torch.cuda.current_device())
+
+    def current_stream(self, device: int) -> int:
+        if not self._torch.cuda.is_initialized():
+            return _places.LEGACY_STREAM
+        if self._raw_stream is None:
+            return _places.handle_of(self._torch.cuda.current_stream(device))
+        return self._raw_stream(device) or _places.LEGACY_STREAM
+
+    def device_of(self, array: Any) -> int | None:
+        if array.is_cuda:
+            return int(array.get_device())
+        # A non-blocking copy may still be using a pinned tensor.
+        if self._torch.cuda.is_initialized() and array.is_pinned():
+            return self.current_device()
+        return None
+
+    def view_of(self, array: Any) -> View:
+        if not (array.is_cuda or array.is_cpu) or array.layout != self._torch.strided:
+            raise TypeError(
+                f"ferry: a {array.layout} tensor on {array.device} has no plain memory to copy; "
+                "use a dense tensor on the CPU or a CUDA device"
+            )
+        if array.is_conj() or array.is_neg():
+            raise TypeError(
+                "ferry: this tensor's sign or conjugate is only noted, not stored; "
+                "call resolve_conj().resolve_neg() on it first"
+            )
+        name = _dtypes.name_of(array.dtype)
+        size = array.element_size()
+        strides = [stride * size for stride in array.stride()]
+        return View.at(array.data_ptr(), name, array.shape, strides, False, array)
+
+    def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any:
+        own = getattr(self._torch, dtype, None)
+        if own is None:
+            raise TypeError(f"ferry: this PyTorch cannot hold {dtype}; leave like= out")
+        if kind is Kind.managed:
+            raise _refuse_kind("torch", kind)
+        if kind is Kind.device:
+            number = self.current_device() if device is None else device
+            return self._torch.empty(shape, dtype=own, device=self._torch.device("cuda", number))
+        return self._torch.empty(shape, dtype=own, device="cpu", pin_memory=kind is Kind.pinned)
+
+    def note_written(self, array: Any) -> None:
+        # Autograd then refuses a backward pass through the old values, as after copy_().
+        if not array.is_inference():
+            self._torch.autograd.graph.increment_version(array)
+
+    def upload_lane(self, device: int) -> UploadLane:
+        if device not in self._lanes:
+            self._lanes[device] = _TorchLane(self._torch.cuda.Stream(device))
+        return self._lanes[device]
+
+
+class _CuPyLoan:
+    """Keeps a block from its lane's pool until the borrowing stream has finished with it."""
+
+    def __init__(self, array: Any, borrower: Any, lane: Any) -> None:
+        self.array, self.borrower, self.lane = array, borrower, lane
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            with self.array.device:
+                self.lane.wait_event(self.borrower.record())
+
+
+class _CuPyLane(UploadLane):
+    def __init__(self, device: int) -> None:
+        cuda = sys.modules["cupy"].cuda
+        self._device = device
+        with cuda.Device(device):
+            super().__init__(cuda.Stream(non_blocking=True))
+
+    def run(self, upload: Callable[[], Any]) -> Any:
+        with sys.modules["cupy"].cuda.Device(self._device), self.stream:
+            return upload()
+
+    def hand_over(self, array: Any) -> Any:
+        if array.size == 0:
+            return array
+        cupy = sys.modules["cupy"]
+        loan = _CuPyLoan(array, cupy.cuda.get_current_stream(self._device), self.stream)
+        memory = cupy.cuda.UnownedMemory(array.data.ptr, array.nbytes, loan, self._device)
+        return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+class _CuPy(Framework):
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+        self._lanes: dict[int, UploadLane] = {}
+
+    def current_stream(self, device: int) -> int:
+        return _places.handle_of(self._cupy.cuda.get_current_stream(device))
+
+    def device_of(self, array: Any) -> int | None:
+        return int(array.device.id) if array.device.id >= 0 else None
+
+    def view_of(self, array: Any) -> View:
+        name = _dtypes.name_of(array.dtype)
+        return View.at(array.data.ptr, name, array.shape, array.strides, False, array)
+
+    def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any:
+        if kind is not Kind.device:
+            return NUMPY.new(kind, dtype, shape, device)
+        with self._cupy.cuda.Device(device):
+            return self._cupy.empty(shape, _dtypes.in_numpy(dtype))
+
+    def upload_lane(self, device: int) -> UploadLane:
+        if device not in self._lanes:
+            self._lanes[device] = _CuPyLane(device)
+        return self._lanes[device]
+
+
+FERRY: Framework = _Ferry()
+NUMPY: Framework = _NumPy()
+
+
+@functools.cache
+def _named(library: str) -> Framework | None:
+    if library == "torch":
+        return _Torch(sys.modules[library])
+    if library == "cupy":
+        return _CuPy(sys.modules[library])
+    return {"ferry": FERRY, "numpy": NUMPY}.get(library)
+
+
+_ARRAY_TYPES = {
+    ("ferry", "Layout"),
+    ("numpy", "ndarray"),
+    ("numpy", "generic"),
+    ("torch", "Tensor"),
+    ("cupy", "ndarray"),
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _owner_of(array_type: type) -> Framework | None:
+    for base in array_type.__mro__:
+        library = base.__module__.partition(".")[0]
+        if (library, base.__name__) in _ARRAY_TYPES:
+            return _named(library)
+    return None
+
+
+def owner_of(array: Any) -> Framework | None:
+    """The framework whose array this is. Other arrays are reached through protocols."""
+    array_type: type = type(array)
+    return _owner_of(array_type)
+
+
+def for_like(like: Any, default: Framework) -> Framework:
+    """The framework that `like=` names, by its module or by one of its arrays."""
+    if like is None:
+        return default
+    found = _named(like.__name__) if isinstance(like, ModuleType) else owner_of(like)
+    if found is None:
+        name = getattr(like, "__name__", type(like).__name__)
+        raise TypeError(
+            f"ferry: like= takes the module torch, cupy or numpy, not {name}; other libraries "
+            "can take ferry's own result with their from_dlpack()"
+        )
+    return found

@@ -1,0 +1,81 @@
+"""New arrays, and the memory that ferry holds."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal, SupportsIndex
+
+from ferry import _core, _dtypes, _frameworks, _places, _views
+from ferry._core import Kind
+
+
+def empty(
+    shape: SupportsIndex | Iterable[SupportsIndex],
+    dtype: Any = "float32",
+    *,
+    kind: Literal["device", "pinned", "host", "managed"] = "device",
+    device: Any = None,
+    stream: Any = None,
+    like: Any = None,
+) -> Any:
+    """A new row-major array whose elements are not initialised.
+
+    Args:
+        shape: Its extents.
+        dtype: A NumPy or PyTorch type, or its name.
+        kind: The memory that it is in.
+        device: As for `to_device`.
+        stream: A stream that may use it at once, and whose GPU is the default. Every stream may
+            use a `ferry.Array`.
+        like: `torch`, `cupy` or `numpy`, to get that library's array and not a `ferry.Array`.
+
+    Raises:
+        MemoryError: If the GPU is full, or past the budget for pinned memory.
+    """
+    if kind not in Kind.__members__:
+        raise ValueError(f"ferry.empty: kind={kind!r} is not one of {', '.join(Kind.__members__)}")
+    extents = [operator.index(each) for each in (shape if isinstance(shape, Iterable) else [shape])]
+    if not all(0 <= extent < 2**63 for extent in extents):
+        raise ValueError(f"ferry.empty: the shape {tuple(extents)} is negative or overflows")
+    name = _dtypes.name_of(dtype)
+    maker = _frameworks.for_like(like, _frameworks.FERRY)
+    if kind == "host":
+        return maker.new(Kind.host, name, extents, None)
+    call = _views.begin_call([], stream, _places.gpu_of(device), maker)
+    array = maker.new(Kind[kind], name, extents, call.device)
+    if stream is not None:
+        # A framework's new block may still be in use on its current stream.
+        _views.view_of(array, call)
+        call.copy([])
+    return array
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolStats:
+    """The memory that ferry holds in this process, in bytes.
+
+    Attributes:
+        pinned_in_use: Pinned arrays that are alive.
+        pinned_cached: Released pinned blocks, kept for reuse.
+        pinned_staging: The rings that copies are staged through.
+        pinned_limit: The budget for the three together.
+        device_in_use: `ferry.Array`s on all GPUs.
+        device_cached: What their pools keep for reuse.
+    """
+
+    pinned_in_use: int
+    pinned_cached: int
+    pinned_staging: int
+    pinned_limit: int
+    device_in_use: int
+    device_cached: int
+
+
+def stats() -> PoolStats:
+    """The memory that ferry holds now."""
+    return PoolStats(*_core.stats())
+
+
+def trim() -> None:
+    """Returns all cached memory to the system. It waits for the work queued on the GPUs."""
+    _core.trim()

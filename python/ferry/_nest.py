@@ -1,0 +1,58 @@
+"""Lists, tuples and dicts of arrays."""
+
+import copy
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def is_nest(value: Any) -> bool:
+    return isinstance(value, list | tuple | Mapping)
+
+
+def leaves(nest: Any) -> Iterator[Any]:
+    if not is_nest(nest):
+        yield nest
+        return
+    for member in nest.values() if isinstance(nest, Mapping) else nest:
+        yield from leaves(member)
+
+
+def rebuild(nest: Any, change: Callable[[Any], Any]) -> Any:
+    """The same structure with `change(leaf)` for each leaf, in the order of `leaves`."""
+    if isinstance(nest, Mapping):
+        # A shallow copy keeps what a subclass adds, such as a state_dict's versions.
+        rebuilt = copy.copy(nest) if isinstance(nest, dict | UserDict) else {}
+        for key, member in nest.items():
+            rebuilt[key] = rebuild(member, change)
+        return rebuilt
+    if not is_nest(nest):
+        return change(nest)
+    members = [rebuild(member, change) for member in nest]
+    return type(nest)(*members) if hasattr(nest, "_fields") else type(nest)(members)
+
+
+def paired(src: Any, dst: Any, where: str = "") -> Iterator[tuple[Any, Any, str]]:
+    """The leaves of two equal structures, each pair with its place, such as "['w'][0]"."""
+    if not is_nest(src) and not is_nest(dst):
+        yield src, dst, where
+        return
+    if not is_nest(src) or not is_nest(dst) or isinstance(src, Mapping) != isinstance(dst, Mapping):
+        raise TypeError(
+            f"ferry.copy: src{where} is a {type(src).__name__} and dst{where} a "
+            f"{type(dst).__name__}; both must be arrays, or have the same structure"
+        )
+    if isinstance(src, Mapping):
+        for name, has, lacks in (("dst", src, dst), ("src", dst, src)):
+            if missing := [key for key in has if key not in lacks]:
+                raise ValueError(
+                    f"ferry.copy: {name}{where} lacks {len(missing)} keys, such as {missing[0]!r}; "
+                    "both sides must have the same keys"
+                )
+    elif len(src) != len(dst):
+        raise ValueError(
+            f"ferry.copy: src{where} has {len(src)} members and dst{where} has {len(dst)}; "
+            "they must match"
+        )
+    for key in src if isinstance(src, Mapping) else range(len(src)):
+        yield from paired(src[key], dst[key], f"{where}[{key!r}]")

@@ -1,0 +1,141 @@
+#include "array_view.hpp"
+
+#include "gil.hpp"
+#include "memory/locator.hpp"
+#include "plan/dtypes.hpp"
+#include "plan/extents.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace ferry::python {
+namespace {
+
+using detail::all_dtypes;
+using detail::dtype_facts;
+using detail::memory_kind;
+
+/// From the `struct` module's code for one element, without its byte order.
+std::optional<dtype> dtype_of_format(std::string_view code, std::ptrdiff_t element_bytes) {
+  const auto is_one_of = [&](std::string_view letters) {
+    return code.size() == 1 && letters.find(code.front()) != std::string_view::npos;
+  };
+  const char family = is_one_of("bhilqn")            ? 'i'
+                      : is_one_of("BHILQNc")         ? 'u'
+                      : is_one_of("efd")             ? 'f'
+                      : code == "Zf" || code == "Zd" ? 'c'
+                      : code == "?"                  ? 'b'
+                                                     : '-';
+  const auto found = std::ranges::find_if(all_dtypes(), [&](const dtype_facts& each) {
+    return each.npy.starts_with(family) && each.bytes == element_bytes;
+  });
+  return found == all_dtypes().end() ? std::nullopt : std::optional(found->type);
+}
+
+}  // namespace
+
+dtype dtype_named(std::string_view name) {
+  const auto found = std::ranges::find(all_dtypes(), name, &dtype_facts::name);
+  if (found == all_dtypes().end()) {
+    throw nb::type_error(
+        fmt::format("ferry: the type {} is not a bool, integer, float or complex number that GPUs "
+                    "have; convert the array, or view it as uint8",
+                    name)
+            .c_str());
+  }
+  return found->type;
+}
+
+detail::region region_at(void* data, dtype type, const extents& shape,
+                         const std::optional<extents>& byte_strides) {
+  detail::region elements = detail::dense_side(data, type, shape).elements;
+  if (byte_strides) {
+    if (byte_strides->size() != shape.size()) {
+      throw invalid_argument(fmt::format("ferry: an array gives the strides {} for the shape {}",
+                                         detail::format_extents(*byte_strides),
+                                         detail::format_extents(shape)));
+    }
+    elements.strides = *byte_strides;
+  }
+  detail::checked_bytes(elements, "array");
+  return elements;
+}
+
+std::optional<array_view> view_of_buffer(nb::handle object) {
+  // The memoryview also keeps a bytearray from being resized during the copy.
+  nb::object held = nb::steal(PyMemoryView_FromObject(object.ptr()));
+  if (!held.is_valid()) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(held.ptr());
+  std::string_view code = buffer.format;
+  const bool swapped = code.starts_with('>') || code.starts_with('!');
+  code.remove_prefix(code.find_first_of("@=<>!") == 0 ? 1 : 0);
+  const std::optional<dtype> type = dtype_of_format(code, buffer.itemsize);
+  if (!type || buffer.suboffsets != nullptr) {
+    return std::nullopt;
+  }
+  const auto rank = static_cast<std::size_t>(buffer.ndim);
+  const detail::region elements({static_cast<std::byte*>(buffer.buf),
+                                 buffer.itemsize,
+                                 {buffer.shape, rank},
+                                 {buffer.strides, rank}});
+  return array_view{.side = {elements, *type, swapped && buffer.itemsize > 1},
+                    .read_only = buffer.readonly != 0,
+                    .owner = std::move(held)};
+}
+
+array_view new_array(memory_kind kind, dtype type, const extents& shape,
+                     std::optional<int> device) {
+  const std::size_t bytes = detail::bytes_of(shape, size_of(type));
+  std::shared_ptr<array_memory> memory;
+  without_gil([&] {
+    if (kind == memory_kind::pageable) {
+      memory = std::make_shared<array_memory>(kind, bytes, -1);
+      return;
+    }
+    const int home = device ? *device : current_device().get();
+    const detail::device_scope scope(home);
+    memory = std::make_shared<array_memory>(kind, bytes, home);
+  });
+  return {.side = detail::dense_side(memory->bytes.data(), type, shape), .memory = memory};
+}
+
+std::optional<int> device_of(const array_view& array) {
+  detail::place where;
+  if (array.memory != nullptr) {
+    where = {array.memory->kind, array.memory->device};
+  } else if (array.side.store == nullptr && array.side.elements.bytes() != 0) {
+    where = detail::locate(array.side.elements, detail::side::src);
+  }
+  return where.on_gpu() ? std::optional(where.device) : std::nullopt;
+}
+
+void hand_out(const array_view& array, std::optional<std::uintptr_t> stream) {
+  array_memory& memory = *array.memory;
+  memory.exported = true;
+  memory.bytes.expose();
+  const auto pending = memory.pending;
+  if (pending == nullptr || stream == ~std::uintptr_t{0}) {
+    return;
+  }
+  without_gil([&] {
+    if (stream) {
+      const detail::device_scope scope(memory.device);
+      detail::active_backend().wait(stream_at(*stream), pending->get());
+    } else {
+      detail::active_backend().synchronize(pending->get());
+    }
+  });
+}
+
+cudaStream_t stream_at(std::uintptr_t handle) noexcept {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has handles as integers
+  return handle == 0 ? cudaStreamLegacy : reinterpret_cast<cudaStream_t>(handle);
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,217 @@
+#include "call.hpp"
+
+#include "gil.hpp"
+#include "io/save.hpp"
+#include "memory/fence.hpp"
+
+#include <ferry/error.hpp>
+#include <ferry/matmul.hpp>
+
+#include <algorithm>
+#include <set>
+
+namespace ferry::python {
+namespace {
+
+using detail::completion;
+
+std::vector<const array_view*> both_sides(const view_pairs& pairs) {
+  std::vector<const array_view*> all;
+  for (const auto& [src, dst] : pairs) {
+    all.insert(all.end(), {src, dst});
+  }
+  return all;
+}
+
+detail::typed_side choose(detail::typed_side side, const positions& index) {
+  if (index) {
+    side.positions = *index;
+  }
+  return side;
+}
+
+auto identity_of(const detail::typed_side& side) {
+  return std::tie(side.store, side.elements.data, side.type, side.swapped, side.elements.extents,
+                  side.elements.strides);
+}
+
+transfer run_pairs(const view_pairs& pairs, const positions& src_index, const positions& dst_index,
+                   cudaStream_t stream, completion until,
+                   const detail::progress_function& progress) {
+  if (pairs.size() == 1 && !src_index && !dst_index && !progress) {
+    const auto& [src, dst] = std::tie(pairs.front().first->side, pairs.front().second->side);
+    if (src.store == nullptr && !src.swapped && src.type == dst.type) {
+      return detail::copy({src.elements}, {dst.elements}, stream, until);
+    }
+  }
+  // Tied weights stand twice in a state_dict, and are copied once.
+  const auto earlier = [](const auto& a, const auto& b) {
+    return std::pair(identity_of(a.second->side), identity_of(a.first->side)) <
+           std::pair(identity_of(b.second->side), identity_of(b.first->side));
+  };
+  std::set<view_pairs::value_type, decltype(earlier)> seen;
+  detail::typed_batch all;
+  for (const auto& pair : pairs) {
+    if (seen.insert(pair).second) {
+      all.add(choose(pair.first->side, src_index), choose(pair.second->side, dst_index));
+    }
+  }
+  return all.run(stream, until, progress);
+}
+
+detail::progress_function reporter(nb::handle progress) {
+  if (progress.is_none()) {
+    return nullptr;
+  }
+  return [progress](std::size_t done, std::size_t total) {
+    const nb::gil_scoped_acquire held;
+    progress(done, total);
+  };
+}
+
+}  // namespace
+
+pending_copy::~pending_copy() {
+  // Not `without_gil`, whose sleep at exit a destructor cannot have.
+  if (!used_.empty()) {
+    const nb::gil_scoped_release released;
+    running_ = {};
+  }
+}
+
+bool pending_copy::done() {
+  const bool ended = running_.done();
+  if (ended) {
+    used_.clear();
+  }
+  return ended;
+}
+
+void pending_copy::wait() {
+  without_gil([this] { running_.wait(); });
+  used_.clear();
+}
+
+call::call(std::uintptr_t stream, std::optional<int> device, bool stream_named)
+    : stream_(stream_at(stream)),
+      device_(device ? *device : detail::active_backend().device_of(stream_)),
+      stream_named_(stream_named) {
+  detail::require_device(device_);
+}
+
+std::uintptr_t call::stream() const noexcept { return reinterpret_cast<std::uintptr_t>(stream_); }
+
+void call::follow(std::uintptr_t stream, int device) {
+  const std::pair other(stream_at(stream), device);
+  if (other != std::pair(stream_, device_) && std::ranges::find(followed_, other) == followed_.end()) {
+    followed_.push_back(other);
+  }
+}
+
+void call::run(std::span<const array_view* const> arrays, const std::function<void()>& work) const {
+  std::set<std::shared_ptr<detail::owned_event>> pending;
+  bool handed_out = false;
+  for (const array_view* each : arrays) {
+    if (const array_memory* memory = each->memory.get()) {
+      handed_out = handed_out || (memory->exported && memory->kind != detail::memory_kind::pageable);
+      if (memory->pending != nullptr) {
+        pending.insert(memory->pending);
+      }
+    }
+  }
+  without_gil([&] {
+    detail::backend& gpu = detail::active_backend();
+    const detail::device_scope scope(device_);
+    for (const auto& [other, device] : followed_) {
+      std::optional<detail::device_scope> theirs(device);
+      const auto end = detail::mark_end_of(other);
+      theirs.reset();
+      gpu.wait(stream_, end->get());
+    }
+    // A graph cannot wait for work from before its capture, and need not.
+    if ((handed_out || !pending.empty()) && !gpu.is_capturing(stream_)) {
+      for (const auto& end : pending) {
+        gpu.wait(stream_, end->get());
+      }
+      // Neither protocol tells an array's owner where its borrowers queue their work.
+      if (handed_out && !stream_named_) {
+        detail::fence::after_all_work().hold_back(stream_);
+      }
+    }
+    work();
+  });
+}
+
+void call::copy(const view_pairs& pairs, const positions& src_index, const positions& dst_index,
+                nb::handle progress) const {
+  const detail::progress_function report = reporter(progress);
+  run(both_sides(pairs),
+      [&] { run_pairs(pairs, src_index, dst_index, stream_, completion::everything, report); });
+}
+
+pending_copy call::copy_async(const view_pairs& pairs, const positions& src_index,
+                              const positions& dst_index) const {
+  const std::vector<const array_view*> arrays = both_sides(pairs);
+  const bool any_ours = std::ranges::any_of(arrays, [](auto* each) { return bool(each->memory); });
+  transfer running;
+  std::shared_ptr<detail::owned_event> end;
+  run(arrays, [&] {
+    running = run_pairs(pairs, src_index, dst_index, stream_, completion::nothing, nullptr);
+    if (any_ours && !detail::active_backend().is_capturing(stream_)) {
+      end = detail::mark_end_of(stream_);
+    }
+  });
+  std::vector<array_view> used;
+  for (const array_view* each : arrays) {
+    used.push_back(*each);
+    if (each->memory != nullptr) {
+      each->memory->pending = end;
+      each->memory->bytes.expose();
+    }
+  }
+  return {std::move(running), std::move(used)};
+}
+
+void call::matmul(const array_view& a, const array_view& b, const array_view& c,
+                  std::optional<std::size_t> device_memory_limit) const {
+  run(std::array{&a, &b, &c}, [&] {
+    detail::matmul(a.side.elements, b.side.elements, c.side.elements,
+                   c.side.type == dtype::float32 ? detail::number_type::float32
+                                                 : detail::number_type::float64,
+                   {.device_memory_limit = device_memory_limit}, stream_, completion::everything);
+  });
+}
+
+void call::save(const std::string& path,
+                const std::vector<std::tuple<std::string, const array_view*, std::string>>& arrays,
+                const std::optional<file_metadata>& metadata, nb::handle progress) const {
+  std::vector<detail::array_to_save> all;
+  std::vector<const array_view*> sources;
+  for (const auto& [name, source, type] : arrays) {
+    all.push_back({name, source->side, dtype_named(type)});
+    sources.push_back(source);
+  }
+  const detail::progress_function report = reporter(progress);
+  run(sources, [&] {
+    if (metadata) {
+      detail::save_safetensors(path, all, *metadata, stream_, report);
+    } else {
+      detail::save_npy(path, all.at(0), stream_, report);
+    }
+  });
+}
+
+std::optional<array_view> upload(nb::handle object) {
+  const std::optional<array_view> src = view_of_buffer(object);
+  if (!src || src->side.swapped) {
+    return std::nullopt;
+  }
+  const detail::region& elements = src->side.elements;
+  array_view dst = new_array(detail::memory_kind::device, src->side.type, elements.extents, {});
+  without_gil([&] {
+    detail::copy({elements}, {dst.side.elements}, cudaStreamLegacy, completion::everything);
+  });
+  return dst;
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "array_view.hpp"
+
+#include <ferry/file.hpp>
+#include <ferry/transfer.hpp>
+
+#include <string>
+#include <tuple>
+#include <utility>
+
+namespace ferry::python {
+
+using view_pairs = std::vector<std::pair<const array_view*, const array_view*>>;
+using positions = std::optional<std::vector<std::int64_t>>;
+
+/// A `copy_async` in flight, and the arrays that it uses.
+class pending_copy {
+ public:
+  pending_copy(transfer running, std::vector<array_view> used)
+      : used_(std::move(used)), running_(std::move(running)) {}
+  pending_copy(pending_copy&&) = default;
+  ~pending_copy();
+
+  [[nodiscard]] bool done();
+  void wait();
+
+ private:
+  std::vector<array_view> used_;
+  transfer running_;
+};
+
+/// One of Python's calls: its device and stream, and the other streams that it must follow.
+class call {
+ public:
+  /// `stream_named` says that the user chose the stream, and so knows what is queued elsewhere.
+  call(std::uintptr_t stream, std::optional<int> device, bool stream_named);
+
+  [[nodiscard]] std::uintptr_t stream() const noexcept;
+  [[nodiscard]] int device() const noexcept { return device_; }
+
+  /// Starts the call after the work now queued on `stream`, which is a default stream of `device`
+  /// or any other.
+  void follow(std::uintptr_t stream, int device);
+
+  void copy(const view_pairs& pairs, const positions& src_index, const positions& dst_index,
+            nb::handle progress) const;
+  [[nodiscard]] pending_copy copy_async(const view_pairs& pairs, const positions& src_index,
+                                        const positions& dst_index) const;
+  void matmul(const array_view& a, const array_view& b, const array_view& c,
+              std::optional<std::size_t> device_memory_limit) const;
+
+  /// Takes each array's name, elements and stored type. Writes `.npy` without `metadata`.
+  void save(const std::string& path,
+            const std::vector<std::tuple<std::string, const array_view*, std::string>>& arrays,
+            const std::optional<file_metadata>& metadata, nb::handle progress) const;
+
+ private:
+  /// Runs `work` without the GIL, after all the work that may be using `arrays`.
+  void run(std::span<const array_view* const> arrays, const std::function<void()>& work) const;
+
+  cudaStream_t stream_;
+  int device_;
+  bool stream_named_;
+  std::vector<std::pair<cudaStream_t, int>> followed_;
+};
+
+/// `to_device` for one buffer and no options, in as few steps as can be. None if it has no buffer.
+[[nodiscard]] std::optional<array_view> upload(nb::handle object);
+
+}  // namespace ferry::python

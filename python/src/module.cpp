@@ -1,0 +1,201 @@
+// The private module ferry._core. _core.pyi describes it, and the package checks its arguments.
+#include "call.hpp"
+#include "dlpack.hpp"
+#include "gil.hpp"
+#include "io/formats.hpp"
+#include "plan/dtypes.hpp"
+#include "system/pages.hpp"
+
+#include <ferry/error.hpp>
+#include <ferry/pool.hpp>
+#include <ferry/stream.hpp>
+#include <ferry/version.hpp>
+
+#include <fmt/core.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+namespace ferry::python {
+namespace {
+
+using namespace nb::literals;
+using detail::memory_kind;
+
+/// Messages quote paths and damaged files, which need not be UTF-8.
+nb::object message_of(const std::exception& failure) {
+  const std::string_view text = failure.what();
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const file_error& failure) {
+    if (failure.code()) {
+      // With a number, OSError becomes FileNotFoundError and the like.
+      PyErr_SetObject(PyExc_OSError,
+                      nb::make_tuple(failure.code().value(), message_of(failure)).ptr());
+    } else {
+      PyErr_SetObject(PyExc_ValueError, message_of(failure).ptr());
+    }
+  } catch (const invalid_argument& failure) {
+    PyErr_SetObject(PyExc_ValueError, message_of(failure).ptr());
+  } catch (const out_of_memory& failure) {
+    PyErr_SetObject(PyExc_MemoryError, message_of(failure).ptr());
+  }
+}
+
+std::string path_of(const nb::bytes& encoded) { return {encoded.c_str(), encoded.size()}; }
+
+nb::tuple as_tuple(const extents& numbers) { return nb::tuple(nb::cast(numbers)); }
+
+void bind_view(nb::module_& core) {
+  nb::enum_<memory_kind>(core, "Kind")
+      .value("host", memory_kind::pageable)
+      .value("pinned", memory_kind::pinned)
+      .value("device", memory_kind::device)
+      .value("managed", memory_kind::managed);
+
+  nb::class_<array_view>(core, "View")
+      .def_static(
+          "at",
+          [](std::uintptr_t address, std::string_view name, const extents& shape,
+             const std::optional<extents>& strides, bool read_only, nb::object owner) {
+            const dtype type = dtype_named(name);
+            // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has addresses as integers
+            auto* data = reinterpret_cast<void*>(address);
+            return array_view{{region_at(data, type, shape, strides), type}, read_only, nullptr,
+                              std::move(owner)};
+          },
+          "address"_a, "dtype"_a, "shape"_a, "strides"_a.none(), "read_only"_a, "owner"_a)
+      .def_static("of_buffer", view_of_buffer)
+      .def_static("of_capsule", view_of_capsule)
+      .def_static(
+          "new",
+          [](memory_kind kind, std::string_view type, const extents& shape,
+             std::optional<int> device) { return new_array(kind, dtype_named(type), shape, device); },
+          "kind"_a, "dtype"_a, "shape"_a, "device"_a.none())
+      .def("part",
+           [](array_view whole, std::ptrdiff_t offset, const extents& shape,
+              const extents& strides) {
+             whole.side.elements =
+                 region_at(whole.side.elements.data + offset, whole.side.type, shape, strides);
+             return whole;
+           })
+      .def_prop_ro("address",
+                   [](const array_view& self) {
+                     return reinterpret_cast<std::uintptr_t>(self.side.elements.data);
+                   })
+      .def_prop_ro("shape",
+                   [](const array_view& self) { return as_tuple(self.side.elements.extents); })
+      .def_prop_ro("strides",
+                   [](const array_view& self) { return as_tuple(self.side.elements.strides); })
+      .def_prop_ro("dtype", [](const array_view& self) { return name_of(self.side.type); })
+      .def_prop_ro("itemsize", [](const array_view& self) { return size_of(self.side.type); })
+      .def_prop_ro("kind",
+                   [](const array_view& self) {
+                     return self.memory ? std::optional(self.memory->kind) : std::nullopt;
+                   })
+      .def_prop_ro("device", device_of)
+      .def_prop_ro("in_file", [](const array_view& self) { return self.side.store != nullptr; })
+      .def_prop_ro("swapped", [](const array_view& self) { return self.side.swapped; })
+      .def_rw("read_only", &array_view::read_only)
+      .def("request_huge_pages",
+           [](const array_view& self) {
+             detail::request_huge_pages(self.side.elements.data,
+                                        static_cast<std::size_t>(self.side.elements.bytes()));
+           })
+      .def("hand_out", hand_out, "stream"_a.none())
+      .def("capsule", capsule_of);
+}
+
+void bind_calls(nb::module_& core) {
+  nb::class_<pending_copy>(core, "PendingCopy")
+      .def("done", &pending_copy::done)
+      .def("wait", &pending_copy::wait);
+
+  nb::class_<call>(core, "Call")
+      .def(nb::init<std::uintptr_t, std::optional<int>, bool>(), "stream"_a, "device"_a.none(),
+           "stream_named"_a)
+      .def_prop_ro("stream", &call::stream)
+      .def_prop_ro("device", &call::device)
+      .def("follow", &call::follow)
+      .def("copy", &call::copy, "pairs"_a, "src_index"_a = nb::none(), "dst_index"_a = nb::none(),
+           "progress"_a = nb::none())
+      .def("copy_async", &call::copy_async, "pairs"_a, "src_index"_a.none(), "dst_index"_a.none())
+      .def("matmul", &call::matmul, "a"_a, "b"_a, "c"_a, "device_memory_limit"_a.none())
+      .def(
+          "save",
+          [](const call& self, const nb::bytes& path,
+             const std::vector<std::tuple<std::string, const array_view*, std::string>>& arrays,
+             const std::optional<file_metadata>& metadata,
+             nb::handle progress) { self.save(path_of(path), arrays, metadata, progress); },
+          "path"_a, "arrays"_a, "metadata"_a.none(), "progress"_a.none());
+
+  core.def("upload", upload);
+  core.def("read_contents", [](const nb::bytes& encoded) {
+    const std::string path = path_of(encoded);
+    detail::file_contents contents;
+    without_gil([&] { contents = detail::read_contents(path); });
+    nb::dict arrays;
+    for (const detail::stored_array& each : contents.arrays) {
+      arrays[nb::cast(each.info.name)] = array_view{each.side(), true};
+    }
+    return nb::make_tuple(arrays, contents.named ? nb::cast(contents.metadata) : nb::none());
+  });
+}
+
+/// The end of the work that was queued on a stream.
+struct mark {
+  std::shared_ptr<detail::owned_event> event;
+};
+
+void bind_devices(nb::module_& core) {
+  nb::class_<stream>(core, "Stream")
+      .def("__init__", [](stream* self, int device) { new (self) stream(device_id(device)); })
+      .def_prop_ro("handle",
+                   [](const stream& self) { return reinterpret_cast<std::uintptr_t>(self.get()); });
+
+  nb::class_<mark>(core, "Mark")
+      .def("__init__",
+           [](mark* self, std::uintptr_t stream, int device) {
+             const detail::device_scope scope(device);
+             new (self) mark{detail::mark_end_of(stream_at(stream))};
+           })
+      .def("wait", [](const mark& self) { without_gil([&] { detail::active_backend().synchronize(self.event->get()); }); });
+
+  core.def("device_count", device_count);
+  core.def("current_device", [] { return current_device().get(); });
+  core.def("device_of_stream", [](std::uintptr_t stream) {
+    return detail::active_backend().device_of(stream_at(stream));
+  });
+  core.def("is_simulated",
+           [] { return detail::active_backend().kind() == detail::backend_kind::host; });
+  core.def("trim", [] { without_gil(trim); });
+  core.def("stats", [] {
+    const pool_stats now = stats();
+    return std::tuple(now.pinned_in_use, now.pinned_cached, now.pinned_staging, now.pinned_limit,
+                      now.device_in_use, now.device_cached);
+  });
+}
+
+}  // namespace
+}  // namespace ferry::python
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): nanobind's own signature
+NB_MODULE(_core, core) {
+  // Arrays that are alive at exit are no fault.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(ferry::python::translate);
+  core.attr("version") =
+      fmt::format("{}.{}.{}", FERRY_VERSION_MAJOR, FERRY_VERSION_MINOR, FERRY_VERSION_PATCH);
+  core.def("require_dtype", [](std::string_view name) { return name_of(ferry::python::dtype_named(name)); });
+  ferry::python::bind_view(core);
+  ferry::python::bind_calls(core);
+  ferry::python::bind_devices(core);
+}

@@ -1,0 +1,185 @@
+"""PyTorch, CuPy, JAX and Numba, which need a real GPU."""
+
+import numpy as np
+import pytest
+from support import assert_same, random_array
+
+import ferry
+
+# About 50 ms of an H100's clock.
+CYCLES = 100_000_000
+
+
+def test_torch_round_trips_of_every_type(torch):
+    names = "bool int8 uint8 int16 int32 int64 uint16 float16 bfloat16 float32 float64 complex64"
+    for name in [*names.split(), "complex128", "float8_e4m3fn", "float8_e5m2"]:
+        dtype = getattr(torch, name)
+        limit = 2 if name == "bool" else 256
+        x = torch.randint(limit, (40, 60 * dtype.itemsize), dtype=torch.uint8).view(dtype)
+        expected = x.view(torch.uint8).reshape(40, 60, -1)[:, ::2].transpose(0, 1).reshape(30, -1)
+        for gpu in (
+            ferry.to_device(x[:, ::2].T, like=torch),
+            torch.from_dlpack(ferry.to_device(x[:, ::2].T)),
+            x.cuda()[:, ::2].T,
+        ):
+            assert (gpu.dtype, gpu.device.type) == (dtype, "cuda")
+            assert torch.equal(ferry.to_host(gpu, like=torch).view(torch.uint8), expected)
+
+
+def test_conversion_rounds_as_torch_does(torch):
+    x = torch.from_numpy(random_array(np.random.default_rng(1), 10**6, "f4")).nan_to_num()
+    for dtype in (torch.float16, torch.bfloat16):
+        result = ferry.to_device(x, dtype=dtype, like=torch, device=torch.device("cuda:0"))
+        assert torch.equal(result.cpu(), x.to(dtype))
+
+
+def test_like_torch_uses_torchs_pool_alone(torch):
+    before = ferry.stats().device_in_use, torch.cuda.memory_allocated()
+    held = ferry.to_device(np.ones(2**20), like=torch)
+    assert ferry.stats().device_in_use == before[0]
+    assert torch.cuda.memory_allocated() >= before[1] + held.nbytes
+
+
+def test_parameters_are_read_and_written_and_autograd_notices(torch):
+    weight = torch.nn.Parameter(torch.ones(3, device="cuda"))
+    loss = (weight * weight).sum()
+    ferry.copy(np.full(3, 2, "f4"), weight)
+    assert ferry.to_host(weight).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_tensors_without_plain_memory_are_refused(torch):
+    for odd in (
+        torch.eye(2).to_sparse(),
+        torch.ones(1, device="meta"),
+        (1j * torch.ones(1)).conj(),
+    ):
+        with pytest.raises(TypeError):
+            ferry.to_device(odd)
+
+
+@pytest.mark.parametrize("how", ["current", "named", "other named", "borrowed"])
+def test_a_tensor_on_a_side_stream_is_read_when_finished(torch, how):
+    own = ferry.to_device(np.zeros(2**20, "f4"))
+    x = torch.from_dlpack(own)
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(CYCLES)
+        x.fill_(7)
+        if how in ("current", "other named"):
+            result = ferry.to_host(x, stream=None if how == "current" else torch.cuda.Stream())
+    if how in ("named", "borrowed"):
+        result = ferry.to_host(x, stream=side) if how == "named" else ferry.to_host(own)
+    assert (result == 7).all()
+
+
+def test_torch_waits_for_a_copy_in_flight_and_released_memory_for_torch(torch):
+    side, other = torch.cuda.Stream(), torch.cuda.Stream()
+    source = ferry.empty(2**20, kind="pinned", like=torch).fill_(7)
+    own = ferry.to_device(np.zeros(2**20, "f4"))
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(CYCLES)
+    transfer = ferry.copy_async(source, own, stream=side)
+    assert not transfer.done()
+    with torch.cuda.stream(other):
+        first = torch.from_dlpack(own).sum()
+        torch.cuda._sleep(CYCLES)
+        second = torch.from_dlpack(own).sum()
+    del transfer, own
+    spoilers = [ferry.to_device(np.zeros(2**20, "f4")) for _ in range(3)]
+    other.synchronize()
+    assert (first.item(), second.item(), len(spoilers)) == (7 * 2**20, 7 * 2**20, 3)
+
+
+def test_copy_async_can_be_captured_by_torch(torch):
+    source, target = torch.zeros(99).pin_memory(), torch.zeros(99, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ferry.copy_async(source, target)
+    source.fill_(3)
+    graph.replay()
+    assert target.sum().item() == 297
+
+
+def test_cupy_round_trips_and_streams(cupy):
+    x = random_array(np.random.default_rng(1), (600, 700), "i4")
+    gpu = ferry.to_device(x.T, like=cupy, device=cupy.cuda.Device(0))
+    assert_same(gpu.get(), x.T)
+    assert_same(ferry.to_host(gpu[::-1, ::2]), x.T[::-1, ::2])
+    for borrow in (cupy.asarray, cupy.from_dlpack):
+        assert_same(borrow(ferry.to_device(x)[1:]).get(), x[1:])
+    slow = cupy.RawKernel(
+        'extern "C" __global__ void slow(int* x) {'
+        f"for (long long t = clock64(); clock64() - t < {CYCLES};); x[0] = 7; }}",
+        "slow",
+    )
+    with cupy.cuda.Stream(non_blocking=True):
+        slow((1,), (1,), (gpu,))
+        assert ferry.to_host(gpu)[0, 0] == 7
+
+
+def test_jax_round_trips(jax):
+    x = np.arange(600_000, dtype="f4").reshape(600, -1)
+    gpu = jax.dlpack.from_dlpack(ferry.to_device(x, device=jax.devices()[0]))
+    assert_same(ferry.to_host(gpu.T + 1), x.T + 1)
+    assert_same(ferry.to_host(gpu.astype("bfloat16")), np.asarray(gpu.astype("bfloat16")))
+    assert_same(ferry.to_host(ferry.to_device(jax.device_put(x, jax.devices("cpu")[0]))), x)
+    with pytest.raises(ValueError, match="read-only"):
+        ferry.copy(x, gpu)
+
+
+def test_numba_round_trips(numba_cuda):
+    x = np.arange(12.0).reshape(3, 4)
+    stream = numba_cuda.stream()
+    gpu = numba_cuda.to_device(x, stream=stream)
+    assert_same(ferry.to_host(gpu[:, 1:]), x[:, 1:])
+    ferry.copy(x + 1, gpu, stream=stream)
+    assert_same(gpu.copy_to_host(), x + 1)
+    assert_same(numba_cuda.as_cuda_array(ferry.to_device(x)).copy_to_host(), x)
+
+
+def small_model(torch, seed):
+    torch.manual_seed(seed)
+    layers = torch.nn.Linear(512, 256), torch.nn.LayerNorm(256), torch.nn.Linear(256, 1)
+    return torch.nn.Sequential(*layers).cuda()
+
+
+def test_training_through_prefetch_reaches_the_same_weights(torch):
+    data = torch.utils.data.TensorDataset(torch.randn(20480, 512), torch.randn(20480, 1))
+    loader = torch.utils.data.DataLoader(data, batch_size=1024, num_workers=2)
+
+    def train(batches):
+        model = small_model(torch, 0)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for x, y in batches:
+            torch.cuda._sleep(CYCLES // 5)
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+        return list(model.parameters())
+
+    plain = train((x.cuda(), y.cuda()) for x, y in loader)
+    assert all(map(torch.equal, plain, train(ferry.prefetch(loader, depth=2, like=torch))))
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_a_prefetched_batch_is_not_reused_under_queued_work(torch, cupy, name):
+    loader = (np.full(2**20, step, "f4") for step in range(12))
+    sums = []
+    for batch in ferry.prefetch(loader, like={"torch": torch, "cupy": cupy}[name]):
+        torch.cuda._sleep(CYCLES // 5)
+        sums.append(batch.max())
+    assert [float(each) for each in sums] == list(range(12))
+
+
+def test_a_model_loaded_through_ferry_gives_the_same_outputs(torch, tmp_path):
+    reference = pytest.importorskip("safetensors.torch")
+    trained, x = small_model(torch, 1), torch.randn(8, 512, device="cuda")
+    reference.save_file(trained.state_dict(), tmp_path / "theirs")
+    ferry.save(tmp_path / "ours", trained.state_dict())
+    models = [small_model(torch, 2) for _ in range(3)]
+    models[0].load_state_dict(ferry.load(tmp_path / "theirs", like=torch))
+    ferry.copy(ferry.open(tmp_path / "theirs"), models[1].state_dict())
+    models[2].load_state_dict(reference.load_file(tmp_path / "ours"))
+    assert all(torch.equal(model(x), trained(x)) for model in models)

@@ -1,0 +1,70 @@
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import ferry
+
+
+def uploaders():
+    return [thread for thread in threading.enumerate() if thread.name == "ferry.prefetch"]
+
+
+def test_batches_arrive_in_order_from_a_loader_that_reuses_its_buffer():
+    def loader():
+        reused = np.empty(300_000)
+        for step in range(9):
+            reused[:] = step
+            yield {"x": reused, "step": step, "names": np.array(["a"]), "path": b"p"}
+
+    batches = list(ferry.prefetch(loader(), dtype="float32"))
+    assert [batch["step"] for batch in batches] == list(range(9))
+    for batch in batches:
+        assert (batch["x"].kind, batch["x"].dtype) == ("device", np.float32)
+        assert (ferry.to_host(batch["x"]) == batch["step"]).all()
+        assert (batch["names"][0], batch["path"]) == ("a", b"p")
+
+
+def test_values_that_hold_no_array_pass_through():
+    values = [None, 0, "text", [1, 2], {}]
+    assert list(ferry.prefetch(values)) == values
+
+
+def test_the_loaders_exception_comes_after_its_batches():
+    def loader():
+        yield np.zeros(1)
+        raise KeyError("lost")
+
+    batches = ferry.prefetch(loader())
+    assert next(batches).shape == (1,)
+    with pytest.raises(KeyError, match="lost"):
+        next(batches)
+    assert not uploaders()
+
+
+def test_it_stays_only_depth_ahead_and_leaving_early_frees_everything():
+    ferry.trim()
+    before = ferry.stats().device_in_use
+    drawn = []
+    loader = (drawn.append(step) or np.zeros(2**20) for step in itertools.count())
+    for _ in ferry.prefetch(loader, depth=3):
+        while len(drawn) < 4:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        break
+    del _
+    assert len(drawn) == 4
+    assert not uploaders()
+    ferry.trim()
+    assert ferry.stats().device_in_use == before
+
+
+def test_bad_arguments_are_refused_at_once():
+    with pytest.raises(ValueError, match="at least 1"):
+        ferry.prefetch([], depth=0)
+    with pytest.raises(ValueError, match="device 99"):
+        ferry.prefetch([], device=99)
+    with pytest.raises(TypeError, match="iterable"):
+        ferry.prefetch(5)

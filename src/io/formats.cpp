@@ -1,0 +1,64 @@
+#include "io/formats.hpp"
+
+#include "io/npy.hpp"
+#include "io/safetensors.hpp"
+#include "io/shards.hpp"
+
+#include <algorithm>
+
+namespace ferry::detail {
+
+file_format recognise(const input_file& source) {
+  const std::string start = source.text(0, std::min<std::ptrdiff_t>(source.size(), 256), "it");
+  if (start.starts_with(npy_magic)) {
+    return file_format::npy;
+  }
+  // A safetensors file starts with eight bytes of length, of which the last are zero, and which
+  // may look like the start of any other format.
+  constexpr std::size_t length_bytes = 8;
+  const char after_length = start.size() > length_bytes ? start[length_bytes] : '{';
+  const bool has_length = start.size() >= length_bytes &&
+                          start.substr(length_bytes - 2, 2) == std::string_view("\0\0", 2);
+  if (has_length && std::string_view("{ \t\r\n").find(after_length) != std::string_view::npos) {
+    return file_format::safetensors;
+  }
+  // JSON may follow white space and UTF-8's byte order mark.
+  if (const std::size_t first = start.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
+      first != std::string::npos && start[first] == '{') {
+    return file_format::shard_index;
+  }
+  if (start.starts_with("version https://git-lfs")) {
+    refuse_file(source.path(),
+                "it is a Git LFS pointer, not the data itself; fetch that with 'git lfs pull'");
+  }
+  if (start.starts_with("PK\x03\x04")) {
+    refuse_file(source.path(),
+                "it is a zip archive, as NumPy's .npz and PyTorch's own files are; convert it to "
+                ".npy or safetensors");
+  }
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
+    refuse_file(source.path(), "it is UTF-16 text; save an index file as UTF-8");
+  }
+  if (start.size() <= length_bytes) {
+    refuse_file(source.path(), "it is empty or truncated; download or write it again");
+  }
+  if (after_length == '{') {
+    return file_format::safetensors;
+  }
+  refuse_file(source.path(), start.starts_with('\x80')
+                                 ? "it is a pickle, which can run code; convert it to safetensors"
+                                 : "it is not a .npy file, a safetensors file or a model's index");
+}
+
+file_contents read_contents(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const auto source = std::make_shared<const input_file>(
+      std::filesystem::is_directory(path, ignored) ? model_in(path) : path);
+  switch (recognise(*source)) {
+    case file_format::npy: return read_npy(source);
+    case file_format::safetensors: return read_safetensors(source);
+    default: return read_shards(*source);
+  }
+}
+
+}  // namespace ferry::detail

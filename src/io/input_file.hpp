@@ -1,0 +1,45 @@
+#pragma once
+
+#include "engine/byte_store.hpp"
+#include "system/descriptor.hpp"
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace ferry::detail {
+
+/// Throws the `file_error` for something wrong with what `path` holds.
+[[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view cause);
+
+/// An open regular file. It is read by calls and never mapped, since a mapped file that is cut
+/// short kills the process. Failures are `file_error`s.
+class input_file final : public byte_store {
+ public:
+  explicit input_file(std::filesystem::path path);
+
+  [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }
+  /// As it was on opening.
+  [[nodiscard]] std::ptrdiff_t size() const noexcept { return size_; }
+
+  /// Text of a header. The file is truncated if it ends before `what` does.
+  [[nodiscard]] std::string text(std::ptrdiff_t offset, std::ptrdiff_t count,
+                                 std::string_view what) const;
+
+  /// Refuses the file as truncated if it has fewer than `end` bytes.
+  void require_size(std::uint64_t end, std::string_view what) const;
+
+  [[nodiscard]] std::unique_ptr<host_end> open(leg positions) const override;
+
+ private:
+  class reading_end;
+
+  void read(int from, std::ptrdiff_t offset, std::byte* into, std::ptrdiff_t count) const;
+  [[noreturn]] void fail(int code) const;
+
+  std::filesystem::path path_;
+  descriptor file_;
+  std::ptrdiff_t size_ = 0;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "io/input_file.hpp"
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace ferry::detail {
+
+struct json_value {
+  /// `count` is an integer that is not negative and fits 64 bits.
+  enum class kind : unsigned char { object, array, text, count, null, other };
+
+  kind is;
+  std::string_view text = {};
+  std::uint64_t count = 0;
+};
+
+/// Gets the keys that lead to a value, with an empty one for each array on the way.
+using json_visitor = std::function<void(std::span<const std::string> keys, const json_value&)>;
+
+/// Visits every value in turn, a container before its members. It builds no tree, which for a
+/// damaged header could take twenty times the text's size.
+///
+/// @throws file_error about `source` unless the text is JSON within `most_header_depth`.
+void walk_json(const input_file& source, std::string_view text, const json_visitor& visit);
+
+}  // namespace ferry::detail

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "engine/typed_batch.hpp"
+
+#include <ferry/file.hpp>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace ferry::detail {
+
+struct array_to_save {
+  std::string name;
+  typed_side source;
+  /// The type in the file.
+  dtype type;
+};
+
+// These keep the promises of `ferry::save`.
+void save_npy(const std::filesystem::path& path, const array_to_save& array, cudaStream_t stream,
+              const progress_function& progress = nullptr);
+void save_safetensors(const std::filesystem::path& path, std::vector<array_to_save> arrays,
+                      const file_metadata& metadata, cudaStream_t stream,
+                      const progress_function& progress = nullptr);
+
+}  // namespace ferry::detail

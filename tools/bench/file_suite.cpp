@@ -1,0 +1,214 @@
+#include "bench/data.hpp"
+#include "bench/movers.hpp"
+#include "bench/peers.hpp"
+#include "bench/plain_io.hpp"
+#include "bench/suites.hpp"
+#include "bench/table.hpp"
+#include "system/byte_size.hpp"
+#include "system/pages.hpp"
+
+#include <ferry/array.hpp>
+#include <ferry/batch.hpp>
+#include <ferry/file.hpp>
+#include <ferry/save.hpp>
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace ferry::tools {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::mib;
+
+class temporary_path {
+ public:
+  temporary_path(const fs::path& folder, std::string_view suffix)
+      : path_(folder / fmt::format("ferry-bench-{}{}", getpid(), suffix)) {}
+  temporary_path(const temporary_path&) = delete;
+  temporary_path& operator=(const temporary_path&) = delete;
+  ~temporary_path() { remove(); }
+
+  operator const fs::path&() const noexcept { return path_; }
+
+  void remove() const noexcept {
+    std::error_code ignored;
+    fs::remove(path_, ignored);
+  }
+
+ private:
+  fs::path path_;
+};
+
+/// Random bytes on the GPU, as one array and as the tensors of a model, and files of them.
+class file_bench {
+ public:
+  file_bench(const fs::path& folder, std::size_t bytes)
+      : bytes_(bytes),
+        npy_(folder, ".npy"),
+        model_(folder, ".safetensors"),
+        pinned_(memory_kind::pinned, bytes),
+        device_(memory_kind::device, bytes),
+        arrived_(bytes),
+        host_(padded(bytes + mib)) {
+    peers::memcpy(pinned_.data(), device_.data(), bytes);
+    save(npy_, whole());
+    std::vector<named_array> tensors;
+    for_each_tensor(whole(), [&](const std::string& name, auto part) {
+      tensors.emplace_back(name, part);
+    });
+    save(model_, tensors);
+  }
+
+  [[nodiscard]] contender pinned() {
+    return arrival("pinned", [this] { peers::memcpy(pinned_.data(), arrived_.data(), bytes_); });
+  }
+
+  /// Opens the file inside the timing, and fills memory that exists already.
+  [[nodiscard]] contender load(bool as_model, bool cached) {
+    contender made = arrival("ferry", [this, as_model] {
+      if (!as_model) {
+        copy(ferry::open(npy_).get<std::byte, 1>(), arrived_);
+        return;
+      }
+      const file model = ferry::open(model_);
+      batch all;
+      for_each_tensor(arrived_.view(), [&](const std::string& name, auto part) {
+        all.add(model.get<std::byte, 1>(name), part);
+      });
+      copy(all);
+    });
+    return cached ? made : uncached(std::move(made), as_model ? model_ : npy_);
+  }
+
+  [[nodiscard]] contender read(const plain_io& way) {
+    return uncached({.name = way.name(),
+                     .run = [this, way] { way.read(npy_, host(fs::file_size(npy_))); },
+                     .prepare = [this](bool checked) { spoil_host(checked); },
+                     .verify = [this] { return holds_data(fs::file_size(npy_) - bytes_); },
+                     .skipped = why_not(way)},
+                    npy_);
+  }
+
+  [[nodiscard]] contender write(const plain_io& way) {
+    return writer(way.name(), [this, way] { way.write(model_, {pinned_.data(), bytes_}); },
+                  why_not(way));
+  }
+
+  [[nodiscard]] contender write() {
+    return writer("ferry", [this] { save(model_, {{"all", whole()}}); }, "");
+  }
+
+ private:
+  static std::size_t padded(std::size_t bytes) {
+    return detail::round_up(bytes, detail::page_bytes());
+  }
+
+  template <class View, class Visit>
+  static void for_each_tensor(View all, Visit&& visit) {
+    const std::ptrdiff_t each = detail::divide_up<std::ptrdiff_t>(all.extent(0), 100);
+    for (std::ptrdiff_t first = 0; first < all.extent(0); first += each) {
+      visit(std::to_string(first), all.slice(0, first, std::min(first + each, all.extent(0))));
+    }
+  }
+
+  [[nodiscard]] view<std::byte, 1> whole() const { return {device_.data(), {bytes_}}; }
+  [[nodiscard]] std::span<std::byte> host(std::size_t bytes) const {
+    return {host_.data(), padded(bytes)};
+  }
+  [[nodiscard]] bool holds_data(std::size_t offset) const {
+    return std::memcmp(host_.data() + offset, pinned_.data(), bytes_) == 0;
+  }
+  [[nodiscard]] std::string why_not(const plain_io& way) const {
+    return way.direct && !allows_direct_io(npy_) ? "this file system has no direct I/O" : "";
+  }
+
+  void spoil_host(bool checked) const {
+    if (checked) {
+      for_each_part(host_.size(), [this](std::size_t first, std::size_t count) {
+        std::memset(host_.data() + first, 0, count);
+      });
+    }
+  }
+
+  contender arrival(std::string name, std::function<void()> run) {
+    return {.name = std::move(name),
+            .run = std::move(run),
+            .prepare = [this](bool /*checked*/) { device_.spoil(arrived_.data(), bytes_); },
+            .verify =
+                [this] {
+                  peers::memcpy(arrived_.data(), host_.data(), bytes_);
+                  return holds_data(0);
+                }};
+  }
+
+  static contender uncached(contender reader, const fs::path& path) {
+    reader.prepare = [before = reader.prepare, path](bool checked) {
+      before(checked);
+      evict(path);
+    };
+    if (!evict(path)) {
+      reader.skipped = "this folder's files cannot leave the page cache; choose another with --folder";
+    }
+    return reader;
+  }
+
+  contender writer(std::string name, std::function<void()> run, std::string skipped) {
+    return {.name = std::move(name),
+            .run = std::move(run),
+            .prepare =
+                [this](bool /*checked*/) {
+                  model_.remove();
+                  sync();
+                },
+            .verify =
+                [this] {
+                  spoil_host(true);
+                  plain_io{8, mib, false}.read(model_, host(fs::file_size(model_)));
+                  return holds_data(fs::file_size(model_) - bytes_);
+                },
+            .skipped = std::move(skipped)};
+  }
+
+  std::size_t bytes_;
+  temporary_path npy_;
+  temporary_path model_;
+  arena pinned_;
+  arena device_;
+  device_array<std::byte> arrived_;
+  detail::page_mapping host_;
+};
+
+}  // namespace
+
+void measure_file(bench_run& run) {
+  // Direct I/O takes whole pages.
+  const std::size_t bytes = detail::round_up(run.size(2048 * mib, 32 * mib), detail::page_bytes());
+  const std::string size = detail::format_byte_size(bytes);
+  file_bench files(run.options().folder, bytes);
+
+  comparison cached;
+  for (const char* format : {"npy", "safetensors"}) {
+    const std::array cases{files.pinned(), files.load(format[0] == 's', true)};
+    cached.add(format, run.race({fmt::format("cached {}", format), "up", bytes}, cases,
+                                run.repeat(5, 2)));
+  }
+  cached.print(fmt::format("A file of {} in the page cache, to the GPU", size));
+
+  comparison cold;
+  const std::array readers{files.read({16, mib, false}), files.read({16, 4 * mib, true}),
+                           files.load(true, false)};
+  cold.add("read", run.race({"uncached", "up", bytes}, readers, run.repeat(2, 1)));
+  cold.print("The same from the disk, beside plain reads into host memory");
+
+  comparison saves;
+  const std::array writers{files.write({1, 4 * mib, false}), files.write({8, 4 * mib, true}),
+                           files.write()};
+  saves.add("write and sync", run.race({"save", "down", bytes}, writers, run.repeat(1, 1)));
+  saves.print("From the GPU to the disk, beside plain writes from host memory");
+}
+
+}  // namespace ferry::tools
