@@ -103,7 +103,8 @@ std::uintptr_t call::stream() const noexcept { return reinterpret_cast<std::uint
 
 void call::follow(std::uintptr_t stream, int device) {
   const std::pair other(stream_at(stream), device);
-  if (other != std::pair(stream_, device_) && std::ranges::find(followed_, other) == followed_.end()) {
+  if (other != std::pair(stream_, device_) &&
+      std::ranges::find(followed_, other) == followed_.end()) {
     followed_.push_back(other);
   }
 }
@@ -113,7 +114,8 @@ void call::run(std::span<const array_view* const> arrays, const std::function<vo
   bool handed_out = false;
   for (const array_view* each : arrays) {
     if (const array_memory* memory = each->memory.get()) {
-      handed_out = handed_out || (memory->exported && memory->kind != detail::memory_kind::pageable);
+      handed_out =
+          handed_out || (memory->exported && memory->kind != detail::memory_kind::pageable);
       if (memory->pending != nullptr) {
         pending.insert(memory->pending);
       }
@@ -175,10 +177,10 @@ pending_copy call::copy_async(const view_pairs& pairs, const positions& src_inde
 void call::matmul(const array_view& a, const array_view& b, const array_view& c,
                   std::optional<std::size_t> device_memory_limit) const {
   run(std::array{&a, &b, &c}, [&] {
-    detail::matmul(a.side.elements, b.side.elements, c.side.elements,
-                   c.side.type == dtype::float32 ? detail::number_type::float32
-                                                 : detail::number_type::float64,
-                   {.device_memory_limit = device_memory_limit}, stream_, completion::everything);
+    detail::matmul(
+        a.side.elements, b.side.elements, c.side.elements,
+        c.side.type == dtype::float32 ? detail::number_type::float32 : detail::number_type::float64,
+        {.device_memory_limit = device_memory_limit}, stream_, completion::everything);
   });
 }
 

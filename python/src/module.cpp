@@ -69,7 +69,9 @@ void bind_view(nb::module_& core) {
             const dtype type = dtype_named(name);
             // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has addresses as integers
             auto* data = reinterpret_cast<void*>(address);
-            return array_view{{region_at(data, type, shape, strides), type}, read_only, nullptr,
+            return array_view{{region_at(data, type, shape, strides), type},
+                              read_only,
+                              nullptr,
                               std::move(owner)};
           },
           "address"_a, "dtype"_a, "shape"_a, "strides"_a.none(), "read_only"_a, "owner"_a)
@@ -78,7 +80,9 @@ void bind_view(nb::module_& core) {
       .def_static(
           "new",
           [](memory_kind kind, std::string_view type, const extents& shape,
-             std::optional<int> device) { return new_array(kind, dtype_named(type), shape, device); },
+             std::optional<int> device) {
+            return new_array(kind, dtype_named(type), shape, device);
+          },
           "kind"_a, "dtype"_a, "shape"_a, "device"_a.none())
       .def("part",
            [](array_view whole, std::ptrdiff_t offset, const extents& shape,
@@ -167,7 +171,9 @@ void bind_devices(nb::module_& core) {
              const detail::device_scope scope(device);
              new (self) mark{detail::mark_end_of(stream_at(stream))};
            })
-      .def("wait", [](const mark& self) { without_gil([&] { detail::active_backend().synchronize(self.event->get()); }); });
+      .def("wait", [](const mark& self) {
+        without_gil([&] { detail::active_backend().synchronize(self.event->get()); });
+      });
 
   core.def("device_count", device_count);
   core.def("current_device", [] { return current_device().get(); });
@@ -194,7 +200,8 @@ NB_MODULE(_core, core) {
   nanobind::register_exception_translator(ferry::python::translate);
   core.attr("version") =
       fmt::format("{}.{}.{}", FERRY_VERSION_MAJOR, FERRY_VERSION_MINOR, FERRY_VERSION_PATCH);
-  core.def("require_dtype", [](std::string_view name) { return name_of(ferry::python::dtype_named(name)); });
+  core.def("require_dtype",
+           [](std::string_view name) { return name_of(ferry::python::dtype_named(name)); });
   ferry::python::bind_view(core);
   ferry::python::bind_calls(core);
   ferry::python::bind_devices(core);

@@ -77,7 +77,8 @@ void typed_batch::add(const operand& src, const operand& dst) {
         "from memory");
   }
   if (const stored_form* stored = src.stored) {
-    add_apart(src, dst, {{stored->type, stored->read_as, stored->swapped}, {}, {}, stored->store, nullptr});
+    add_apart(src, dst,
+              {{stored->type, stored->read_as, stored->swapped}, {}, {}, stored->store, nullptr});
   } else if (const auto dense = describe_if_dense(src, dst); !dense) {
     describe(src, dst, plain_);
   } else if (dense->bytes != 0) {
@@ -194,7 +195,8 @@ void typed_batch::run_group(const group& all, backend& gpu, std::atomic<std::siz
   }
 }
 
-transfer typed_batch::run(cudaStream_t stream, completion until, const progress_function& progress) const {
+transfer typed_batch::run(cudaStream_t stream, completion until,
+                          const progress_function& progress) const {
   require_no_clashes();
   operation call(stream, until);
   call.refuse_capture_if_waiting();

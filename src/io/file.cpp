@@ -80,8 +80,8 @@ detail::stored_form file::describe(std::string_view name, dtype wanted, bool may
   const detail::region elements = array.elements();
   std::ranges::copy(elements.extents, extents.begin());
   std::ranges::copy(elements.strides, strides.begin());
-  return {array.source, elements.data, elements.element_bytes, array.info.type, wanted,
-          array.swapped};
+  return {array.source,    elements.data, elements.element_bytes,
+          array.info.type, wanted,        array.swapped};
 }
 
 tensor::tensor(dtype type, std::vector<std::ptrdiff_t> extents, device_id device)
@@ -120,7 +120,8 @@ tensor_map load(const std::filesystem::path& path, const load_options& options) 
     const dtype type = detail::is_convertible_float(each.info.type)
                            ? options.float_type.value_or(each.info.type)
                            : each.info.type;
-    tensor& made = loaded.try_emplace(each.info.name, type, each.info.extents, device).first->second;
+    tensor& made =
+        loaded.try_emplace(each.info.name, type, each.info.extents, device).first->second;
     all.add(each.side(), detail::dense_side(made.data(), type, made.extents()));
   }
   // Nothing can be using new memory yet, so this need not wait for the caller's streams.

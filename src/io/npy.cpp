@@ -140,10 +140,9 @@ class header_reader {
 file_contents read_npy(const std::shared_ptr<const input_file>& source) {
   const std::string version = source->text(std::ssize(npy_magic), 2, "the header");
   if (version[0] < 1 || version[0] > 3 || version[1] != 0) {
-    refuse_file(source->path(),
-                fmt::format("it has .npy version {}.{}, and ferry reads 1.0 to 3.0",
-                            static_cast<unsigned char>(version[0]) + 0,
-                            static_cast<unsigned char>(version[1]) + 0));
+    refuse_file(source->path(), fmt::format("it has .npy version {}.{}, and ferry reads 1.0 to 3.0",
+                                            static_cast<unsigned char>(version[0]) + 0,
+                                            static_cast<unsigned char>(version[1]) + 0));
   }
   const std::string length_field =
       source->text(std::ssize(npy_magic) + 2, version[0] == 1 ? 2 : 4, "the header");
@@ -167,15 +166,17 @@ std::string npy_header(const tensor_info& info) {
         "ferry::save: .npy has no type for {}; give the array a name, and save it as safetensors",
         facts.name));
   }
-  std::string text = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
-                                 facts.bytes == 1 ? '|' : '<', facts.npy,
-                                 fmt::join(info.extents, ", "), info.extents.size() == 1 ? "," : "");
+  std::string text =
+      fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                  facts.bytes == 1 ? '|' : '<', facts.npy, fmt::join(info.extents, ", "),
+                  info.extents.size() == 1 ? "," : "");
   // The data starts at a multiple of 64 bytes. `most_stored_axes` keeps the length in 16 bits.
   constexpr std::size_t prefix_bytes = npy_magic.size() + 4;
   text.resize(round_up<std::size_t>(prefix_bytes + text.size() + 1, 64) - prefix_bytes, ' ');
   text.back() = '\n';
-  return std::string(npy_magic) + std::string{1, 0, static_cast<char>(text.size() & 0xFFU),
-                                              static_cast<char>(text.size() >> 8U)} +
+  return std::string(npy_magic) +
+         std::string{1, 0, static_cast<char>(text.size() & 0xFFU),
+                     static_cast<char>(text.size() >> 8U)} +
          text;
 }
 

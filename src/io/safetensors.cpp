@@ -133,7 +133,8 @@ class header_reader {
       return info;
     }
     if (info.extents.empty() || info.extents.back() % lanes != 0) {
-      const std::uint64_t values = stored_bytes(*source_, info, tensor.title()) / size_of(info.type);
+      const std::uint64_t values =
+          stored_bytes(*source_, info, tensor.title()) / size_of(info.type);
       info.extents = {static_cast<std::ptrdiff_t>(values)};
       require(info.extents.back() % lanes == 0, tensor.name, "does not fill whole bytes");
     }
@@ -223,8 +224,8 @@ std::string safetensors_header(std::span<const tensor_info> tensors,
   std::size_t offset = 0;
   for (const tensor_info& each : tensors) {
     if (!names.insert(each.name).second) {
-      throw invalid_argument(fmt::format("ferry::save: the name {} is taken; give each array its own",
-                                         quoted_excerpt(each.name)));
+      throw invalid_argument(fmt::format(
+          "ferry::save: the name {} is taken; give each array its own", quoted_excerpt(each.name)));
     }
     const std::size_t end = offset + bytes_of(each.extents, size_of(each.type));
     text += text.size() == 1 ? "" : ",";
@@ -236,9 +237,10 @@ std::string safetensors_header(std::span<const tensor_info> tensors,
   text.resize(round_up<std::size_t>(length_bytes + text.size(), 64) - length_bytes, ' ');
   const std::uint64_t length = text.size();
   if (length > most_header_bytes) {
-    throw invalid_argument(fmt::format(
-        "ferry::save: names and metadata take {} bytes, past the format's limit of {}; split the file",
-        length, most_header_bytes));
+    throw invalid_argument(
+        fmt::format("ferry::save: names and metadata take {} bytes, past the format's limit of {}; "
+                    "split the file",
+                    length, most_header_bytes));
   }
   return std::string(reinterpret_cast<const char*>(&length), length_bytes) + text;
 }

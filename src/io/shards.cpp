@@ -27,8 +27,8 @@ weight_map read_weight_map(const input_file& index) {
   walk_json(index, index.text(0, index.size(), "it"), [&](auto keys, const json_value& value) {
     if (keys.size() == 2 && keys[0] == "weight_map" &&
         (value.is != json_value::kind::text || !shards.emplace(keys[1], value.text).second)) {
-      refuse_file(index.path(),
-                  fmt::format("its weight_map must give {} one file name", quoted_excerpt(keys[1])));
+      refuse_file(index.path(), fmt::format("its weight_map must give {} one file name",
+                                            quoted_excerpt(keys[1])));
     }
   });
   if (shards.empty()) {
@@ -89,8 +89,8 @@ fs::path model_in(const fs::path& folder) {
     }
   }
   if (failure) {
-    throw file_error(failure, fmt::format("ferry: cannot read '{}': {}", folder.string(),
-                                          failure.message()));
+    throw file_error(
+        failure, fmt::format("ferry: cannot read '{}': {}", folder.string(), failure.message()));
   }
   const std::set<fs::path>& found = indexes.empty() ? files : indexes;
   if (found.empty()) {
@@ -98,10 +98,10 @@ fs::path model_in(const fs::path& folder) {
   }
   const std::string first = found.begin()->filename();
   if (found.size() > 1) {
-    refuse_file(folder, fmt::format("this folder has {} {}, such as '{}'; name the one to read",
-                                    found.size(),
-                                    indexes.empty() ? "safetensors files and no index" : "indexes",
-                                    first));
+    refuse_file(
+        folder,
+        fmt::format("this folder has {} {}, such as '{}'; name the one to read", found.size(),
+                    indexes.empty() ? "safetensors files and no index" : "indexes", first));
   }
   // Shards are named as model-00001-of-00003.safetensors is.
   if (indexes.empty() && first.find("-of-0") != std::string::npos &&
@@ -132,8 +132,9 @@ file_contents read_shards(const input_file& index) {
         continue;
       }
       if (!found.insert(each.info.name).second) {
-        refuse_file(index.path(), fmt::format("two shards hold {}, and it does not say which counts",
-                                              quoted_excerpt(each.info.name)));
+        refuse_file(index.path(),
+                    fmt::format("two shards hold {}, and it does not say which counts",
+                                quoted_excerpt(each.info.name)));
       }
       model.arrays.push_back(std::move(each));
     }

@@ -23,7 +23,7 @@ class exported_memory {
   /// From now on work may be queued that uses it, so its reuse will wait for all streams.
   void expose() noexcept { exposed_ = true; }
 
- /// The released blocks that are kept for reuse, which CUDA's pool counts as in use.
+  /// The released blocks that are kept for reuse, which CUDA's pool counts as in use.
   [[nodiscard]] static std::size_t spare_bytes();
   static void release_spares();
 

@@ -20,7 +20,8 @@ namespace ferry::detail {
 namespace {
 
 bool is_plain(const operand& side) {
-  return side.row_at == nullptr && !side.is_indexed && side.array == nullptr && side.stored == nullptr;
+  return side.row_at == nullptr && !side.is_indexed && side.array == nullptr &&
+         side.stored == nullptr;
 }
 
 bool is_dense(const layout& memory) {

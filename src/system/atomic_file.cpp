@@ -99,8 +99,8 @@ void atomic_file::commit() {
     fail(errno);
   }
   // A link cannot replace a file, so the temporary name is needed after all.
-  if (!has_temporary_name_ &&
-      linkat(AT_FDCWD, file_.path().c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+  if (!has_temporary_name_ && linkat(AT_FDCWD, file_.path().c_str(), AT_FDCWD, temporary_.c_str(),
+                                     AT_SYMLINK_FOLLOW) != 0) {
     fail(errno);
   }
   has_temporary_name_ = true;

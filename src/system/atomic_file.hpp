@@ -23,7 +23,7 @@ class atomic_file {
   static void require_writable(const std::filesystem::path& path);
 
   void append(std::span<const std::byte> bytes);
-  
+
   /// Takes the disk space for a file of `bytes` now, so that a full disk is found early.
   void reserve(std::ptrdiff_t bytes) const;
 

@@ -119,8 +119,10 @@ class Shards : public testing::Test {
   }
 
   void index_with(const std::string& shard_of_y) const {
-    write_file(index, "\xEF\xBB\xBF{\"weight_map\": {\"x\": \"m-00001-of-00002.safetensors\",\r\n"
-                      "\"y\": \"" + shard_of_y + "\"}}");
+    write_file(index,
+               "\xEF\xBB\xBF{\"weight_map\": {\"x\": \"m-00001-of-00002.safetensors\",\r\n"
+               "\"y\": \"" +
+                   shard_of_y + "\"}}");
   }
 
   scratch_folder folder;

@@ -115,8 +115,8 @@ TEST_F(Files, ASavedModelLoadsWithItsMetadataAndProgress) {
   EXPECT_EQ(column, counting<double>(300));
 
   std::pair<std::size_t, std::size_t> last;
-  const tensor_map loaded = load(path, {.float_type = dtype::float16,
-                                        .progress = [&](auto... now) { last = {now...}; }});
+  const tensor_map loaded =
+      load(path, {.float_type = dtype::float16, .progress = [&](auto... now) { last = {now...}; }});
   EXPECT_EQ(last, std::pair(240003UL, 240003UL));
   EXPECT_EQ(peek_values(loaded.at("odd").as<std::uint8_t, 1>().data(), 3), odd);
   EXPECT_EQ(__half2float(peek_values(loaded.at("w\"é").as<__half, 2>().data(), 2)[1]), 300);

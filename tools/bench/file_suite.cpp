@@ -57,9 +57,8 @@ class file_bench {
     peers::memcpy(pinned_.data(), device_.data(), bytes);
     save(npy_, whole());
     std::vector<named_array> tensors;
-    for_each_tensor(whole(), [&](const std::string& name, auto part) {
-      tensors.emplace_back(name, part);
-    });
+    for_each_tensor(whole(),
+                    [&](const std::string& name, auto part) { tensors.emplace_back(name, part); });
     save(model_, tensors);
   }
 
@@ -94,8 +93,8 @@ class file_bench {
   }
 
   [[nodiscard]] contender write(const plain_io& way) {
-    return writer(way.name(), [this, way] { way.write(model_, {pinned_.data(), bytes_}); },
-                  why_not(way));
+    return writer(
+        way.name(), [this, way] { way.write(model_, {pinned_.data(), bytes_}); }, why_not(way));
   }
 
   [[nodiscard]] contender write() {
@@ -151,7 +150,8 @@ class file_bench {
       evict(path);
     };
     if (!evict(path)) {
-      reader.skipped = "this folder's files cannot leave the page cache; choose another with --folder";
+      reader.skipped =
+          "this folder's files cannot leave the page cache; choose another with --folder";
     }
     return reader;
   }
@@ -193,8 +193,8 @@ void measure_file(bench_run& run) {
   comparison cached;
   for (const char* format : {"npy", "safetensors"}) {
     const std::array cases{files.pinned(), files.load(format[0] == 's', true)};
-    cached.add(format, run.race({fmt::format("cached {}", format), "up", bytes}, cases,
-                                run.repeat(5, 2)));
+    cached.add(format,
+               run.race({fmt::format("cached {}", format), "up", bytes}, cases, run.repeat(5, 2)));
   }
   cached.print(fmt::format("A file of {} in the page cache, to the GPU", size));
 

@@ -49,7 +49,10 @@ CLI::App* add_bench(CLI::App& app, bench_arguments& arguments) {
   bench->add_option("--device", arguments.options.device, "The GPU's number (default: 0)");
   bench->add_option("--json", arguments.json, "Also write the results to this file")
       ->type_name("FILE");
-  bench->add_option("--folder", arguments.options.folder, "Where the file suite writes (default: here)")->check(CLI::ExistingDirectory);
+  bench
+      ->add_option("--folder", arguments.options.folder,
+                   "Where the file suite writes (default: here)")
+      ->check(CLI::ExistingDirectory);
   bench->add_flag("--managed", arguments.options.managed,
                   "Measure managed memory on a real GPU too");
   return bench;
