@@ -31,6 +31,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(GNUInstallDirs)
 include(cmake/compile_options.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/pytest.cmake)
 
 add_subdirectory(src)
 if(FERRY_BUILD_TOOLS)

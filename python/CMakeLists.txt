@@ -1,4 +1,3 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
@@ -27,12 +26,5 @@ if(SKBUILD)
 endif()
 
 if(FERRY_BUILD_TESTS)
-  foreach(backend host cuda)
-    add_test(NAME python_${backend}
-             COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/tests
-             WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
-    set_tests_properties(python_${backend} PROPERTIES
-                         ENVIRONMENT "FERRY_BACKEND=${backend};PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR}"
-                         SKIP_RETURN_CODE 77 TIMEOUT 900)
-  endforeach()
+  add_pytest(python ${CMAKE_CURRENT_SOURCE_DIR}/tests PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR})
 endif()

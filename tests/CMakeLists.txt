@@ -15,7 +15,8 @@ endif()
 add_executable(ferry_tests ${sources} ${kernel_sources})
 target_include_directories(ferry_tests PRIVATE .)
 target_link_libraries(ferry_tests PRIVATE ferry_internal GTest::gtest)
-target_compile_definitions(ferry_tests PRIVATE FERRY_SCENARIO="$<TARGET_FILE:ferry_scenario>")
+target_compile_definitions(ferry_tests PRIVATE FERRY_SCENARIO="$<TARGET_FILE:ferry_scenario>"
+                                               FERRY_SANITIZERS="${FERRY_SANITIZE}")
 # The tests' own loops need no optimiser, which would double the time to build them.
 target_compile_options(ferry_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 target_precompile_headers(ferry_tests PRIVATE
@@ -24,10 +25,15 @@ target_precompile_headers(ferry_tests PRIVATE
 add_dependencies(ferry_tests ferry_scenario)
 
 if(FERRY_BUILD_TOOLS)
-  target_sources(ferry_tests PRIVATE programs/command_test.cpp)
-  target_link_libraries(ferry_tests PRIVATE nlohmann_json::nlohmann_json)
-  target_compile_definitions(ferry_tests PRIVATE FERRY_COMMAND="$<TARGET_FILE:ferry_command>")
-  add_dependencies(ferry_tests ferry_command)
+  target_sources(ferry_tests PRIVATE analysis/doctor_test.cpp analysis/findings_test.cpp)
+  target_link_libraries(ferry_tests PRIVATE ferry_analysis)
+  target_compile_definitions(ferry_tests PRIVATE FERRY_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+endif()
+
+# The command is tested from outside, with the Python that the package's tests need too.
+if(FERRY_BUILD_TOOLS AND FERRY_BUILD_PYTHON AND TARGET ferry-trace)
+  add_subdirectory(guests)
+  add_pytest(command ${CMAKE_CURRENT_SOURCE_DIR}/programs FERRY_BUILD=${PROJECT_BINARY_DIR})
 endif()
 
 # One suite for both back ends. Without a GPU, the second run reports itself skipped.

@@ -48,12 +48,14 @@ def copy_to_new(
     dtype: Any,
     is_array: Callable[[Any], bool] = _views.is_array,
     progress: Callable[[int, int], object] | None = None,
+    follow_borrowers: bool = False,
 ) -> Any:
     """Copies an array, or all those in a structure, into new memory as one batch."""
     wanted = None if dtype is None else _dtypes.name_of(dtype)
     nested = _nest.is_nest(source)
     arrays = [leaf for leaf in _nest.leaves(source) if is_array(leaf)] if nested else [source]
     call = _views.begin_call(arrays, stream, device, maker if kind is Kind.device else None)
+    call.stream_named &= not follow_borrowers
     views = [_views.view_of(array, call) for array in arrays]
     names = [_dtypes.converted(view.dtype, wanted, one_of_many=nested) for view in views]
     results, pairs = [], []

@@ -1,6 +1,7 @@
 """Uploads a loader's next batches while the GPU computes."""
 
 import atexit
+import contextlib
 import operator
 import os
 import queue
@@ -54,6 +55,8 @@ class _Uploader:
 
     def take(self) -> list[Any]:
         """The next batch, alone in a list, or no batch at the end."""
+        if os.getpid() != self._process:
+            raise RuntimeError("ferry.prefetch: its thread is not in this forked child; start anew")
         ready = self._ready.get()
         if isinstance(ready, StopIteration):
             return []
@@ -70,19 +73,23 @@ class _Uploader:
     def stop(self) -> None:
         atexit.unregister(self.stop)
         self._stopped = True
+        self._tickets.put(None)
         # The garbage collector may call this on any thread, and a forked child has no uploader.
         if threading.current_thread() is self._thread or os.getpid() != self._process:
             return
-        self._tickets.put(None)
         with self._uploading:
             pass
         # A loader that is stuck cannot be stopped. Its thread ends as soon as it returns.
         self._thread.join(_SECONDS_TO_WAIT_FOR_LOADER)
-        while not self._ready.empty():
-            self._ready.get()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._ready.get_nowait()
+        self._ready.put(StopIteration())
 
     def _serve(self) -> None:
         try:
+            # A new thread is on GPU 0, and would take memory there.
+            _core.set_device(self._device)
             while True:
                 ticket = self._tickets.get()
                 if self._stopped or not self._upload(next(self._batches), ticket):
@@ -106,6 +113,7 @@ class _Uploader:
                     stream=self._lane.stream,
                     dtype=self._dtype,
                     is_array=_is_uploaded,
+                    follow_borrowers=True,
                 )
             )
             made = {id(leaf) for leaf in _nest.leaves(uploaded) if _is_uploaded(leaf)}
@@ -115,10 +123,9 @@ class _Uploader:
     def _follow_producers(self, batch: Any) -> None:
         """Waits for a loader that computes on the GPU, before the lane hides its streams."""
         for leaf in _nest.leaves(batch):
-            if (owner := _frameworks.owner_of(leaf)) and owner.device_of(leaf) is not None:
-                device = owner.view_of(leaf).device
-                if device is not None:
-                    _core.Mark(owner.current_stream(device), device).wait()
+            owner = _frameworks.owner_of(leaf)
+            if owner and (device := owner.device_of(leaf)) is not None:
+                _core.Mark(owner.current_stream(device), device).wait()
 
 
 def _run(uploader: _Uploader, depth: int) -> Generator[Any, None, None]:

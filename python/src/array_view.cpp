@@ -119,16 +119,18 @@ void hand_out(const array_view& array, std::optional<std::uintptr_t> stream) {
   array_memory& memory = *array.memory;
   memory.exported = true;
   memory.bytes.expose();
-  const auto pending = memory.pending;
-  if (pending == nullptr || stream == ~std::uintptr_t{0}) {
+  const event_set pending = memory.pending;
+  if (pending.empty() || stream == ~std::uintptr_t{0}) {
     return;
   }
   without_gil([&] {
-    if (stream) {
-      const detail::device_scope scope(memory.device);
-      detail::active_backend().wait(stream_at(*stream), pending->get());
-    } else {
-      detail::active_backend().synchronize(pending->get());
+    for (const auto& end : pending) {
+      if (stream) {
+        const detail::device_scope scope(memory.device);
+        detail::active_backend().wait(stream_at(*stream), end->get());
+      } else {
+        detail::active_backend().synchronize(end->get());
+      }
     }
   });
 }

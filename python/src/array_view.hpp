@@ -8,6 +8,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -15,6 +16,7 @@ namespace ferry::python {
 
 namespace nb = nanobind;
 using extents = std::vector<std::ptrdiff_t>;
+using event_set = std::set<std::shared_ptr<detail::owned_event>>;
 
 /// The memory of a `ferry.Array`. It holds no Python object, so any thread may release it.
 struct array_memory {
@@ -28,8 +30,8 @@ struct array_memory {
   // The GIL guards these.
   /// Another library has its address, and may have queued work on any stream.
   bool exported = false;
-  /// The end of the last `copy_async` that used it.
-  std::shared_ptr<detail::owned_event> pending;
+  /// The ends of the `copy_async` calls that used it, except those that a later one follows.
+  event_set pending;
 };
 
 /// Any array or part of a file, as the engine takes it, and what keeps it alive.

@@ -23,6 +23,16 @@ std::vector<const array_view*> both_sides(const view_pairs& pairs) {
   return all;
 }
 
+event_set pending_on(std::span<const array_view* const> arrays) {
+  event_set all;
+  for (const array_view* each : arrays) {
+    if (each->memory != nullptr) {
+      all.insert(each->memory->pending.begin(), each->memory->pending.end());
+    }
+  }
+  return all;
+}
+
 detail::typed_side choose(detail::typed_side side, const positions& index) {
   if (index) {
     side.positions = *index;
@@ -63,39 +73,39 @@ detail::progress_function reporter(nb::handle progress) {
   if (progress.is_none()) {
     return nullptr;
   }
-  return [progress](std::size_t done, std::size_t total) {
-    const nb::gil_scoped_acquire held;
-    progress(done, total);
-  };
+  return std::bind_front(report_progress, progress);
 }
 
 }  // namespace
 
 pending_copy::~pending_copy() {
-  // Not `without_gil`, whose sleep at exit a destructor cannot have.
   if (!used_.empty()) {
-    const nb::gil_scoped_release released;
-    running_ = {};
+    without_gil([this] { running_ = {}; });
   }
 }
 
 bool pending_copy::done() {
   const bool ended = running_.done();
   if (ended) {
-    used_.clear();
+    release_arrays();
   }
   return ended;
 }
 
 void pending_copy::wait() {
   without_gil([this] { running_.wait(); });
-  used_.clear();
+  release_arrays();
+}
+
+void pending_copy::release_arrays() noexcept {
+  // Releasing an array may let go of the GIL, and another thread then finds the list empty.
+  std::vector<array_view>().swap(used_);
 }
 
 call::call(std::uintptr_t stream, std::optional<int> device, bool stream_named)
-    : stream_(stream_at(stream)),
-      device_(device ? *device : detail::active_backend().device_of(stream_)),
-      stream_named_(stream_named) {
+    : stream_named(stream_named),
+      stream_(stream_at(stream)),
+      device_(device ? *device : detail::active_backend().device_of(stream_)) {
   detail::require_device(device_);
 }
 
@@ -110,17 +120,11 @@ void call::follow(std::uintptr_t stream, int device) {
 }
 
 void call::run(std::span<const array_view* const> arrays, const std::function<void()>& work) const {
-  std::set<std::shared_ptr<detail::owned_event>> pending;
-  bool handed_out = false;
-  for (const array_view* each : arrays) {
-    if (const array_memory* memory = each->memory.get()) {
-      handed_out =
-          handed_out || (memory->exported && memory->kind != detail::memory_kind::pageable);
-      if (memory->pending != nullptr) {
-        pending.insert(memory->pending);
-      }
-    }
-  }
+  const event_set pending = pending_on(arrays);
+  const bool handed_out = std::ranges::any_of(arrays, [](const array_view* each) {
+    return each->memory != nullptr && each->memory->exported &&
+           each->memory->kind != detail::memory_kind::pageable;
+  });
   without_gil([&] {
     detail::backend& gpu = detail::active_backend();
     const detail::device_scope scope(device_);
@@ -136,7 +140,7 @@ void call::run(std::span<const array_view* const> arrays, const std::function<vo
         gpu.wait(stream_, end->get());
       }
       // Neither protocol tells an array's owner where its borrowers queue their work.
-      if (handed_out && !stream_named_) {
+      if (handed_out && !stream_named) {
         detail::fence::after_all_work().hold_back(stream_);
       }
     }
@@ -155,6 +159,8 @@ pending_copy call::copy_async(const view_pairs& pairs, const positions& src_inde
                               const positions& dst_index) const {
   const std::vector<const array_view*> arrays = both_sides(pairs);
   const bool any_ours = std::ranges::any_of(arrays, [](auto* each) { return bool(each->memory); });
+  // Other threads may add to these while this one is without the GIL.
+  const event_set followed = pending_on(arrays);
   transfer running;
   std::shared_ptr<detail::owned_event> end;
   run(arrays, [&] {
@@ -167,8 +173,11 @@ pending_copy call::copy_async(const view_pairs& pairs, const positions& src_inde
   for (const array_view* each : arrays) {
     used.push_back(*each);
     if (each->memory != nullptr) {
-      each->memory->pending = end;
       each->memory->bytes.expose();
+    }
+    if (each->memory != nullptr && end != nullptr) {
+      std::erase_if(each->memory->pending, [&](const auto& old) { return followed.contains(old); });
+      each->memory->pending.insert(end);
     }
   }
   return {std::move(running), std::move(used)};

@@ -26,6 +26,8 @@ class pending_copy {
   void wait();
 
  private:
+  void release_arrays() noexcept;
+
   std::vector<array_view> used_;
   transfer running_;
 };
@@ -33,7 +35,6 @@ class pending_copy {
 /// One of Python's calls: its device and stream, and the other streams that it must follow.
 class call {
  public:
-  /// `stream_named` says that the user chose the stream, and so knows what is queued elsewhere.
   call(std::uintptr_t stream, std::optional<int> device, bool stream_named);
 
   [[nodiscard]] std::uintptr_t stream() const noexcept;
@@ -55,13 +56,15 @@ class call {
             const std::vector<std::tuple<std::string, const array_view*, std::string>>& arrays,
             const std::optional<file_metadata>& metadata, nb::handle progress) const;
 
+  /// The user chose the stream, and so knows what is queued elsewhere.
+  bool stream_named;
+
  private:
   /// Runs `work` without the GIL, after all the work that may be using `arrays`.
   void run(std::span<const array_view* const> arrays, const std::function<void()>& work) const;
 
   cudaStream_t stream_;
   int device_;
-  bool stream_named_;
   std::vector<std::pair<cudaStream_t, int>> followed_;
 };
 

@@ -3,7 +3,6 @@
 #include "system/checkpoint.hpp"
 
 #include <cxxabi.h>
-#include <nanobind/nanobind.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -22,11 +21,14 @@ void check_signals() {
   }
 }
 
+/// Runs `call`, which may take the GIL, and must own nothing that needs it.
+///
 /// Before 3.14, a daemon thread that wants the GIL after Python has ended is made to exit, which
 /// aborts the process if it is in C++ code. It sleeps instead, as it does in later versions.
-void take_gil_back(PyThreadState* thread) {
+template <class Call>
+void or_sleep_at_exit(Call&& call) {
   try {
-    PyEval_RestoreThread(thread);
+    call();
   } catch (const abi::__forced_unwind&) {
     for (;;) {
       pause();
@@ -49,7 +51,24 @@ void without_gil(const std::function<void()>& work) {
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
-  take_gil_back(thread);
+  or_sleep_at_exit([thread] { PyEval_RestoreThread(thread); });
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+}
+
+void report_progress(nb::handle function, std::size_t done, std::size_t total) {
+  std::exception_ptr failure;
+  or_sleep_at_exit([&] {
+    const PyGILState_STATE before = PyGILState_Ensure();
+    PyObject* result = PyObject_CallFunction(function.ptr(), "nn", static_cast<Py_ssize_t>(done),
+                                             static_cast<Py_ssize_t>(total));
+    if (result == nullptr) {
+      failure = std::make_exception_ptr(nb::python_error());
+    }
+    Py_XDECREF(result);
+    PyGILState_Release(before);
+  });
   if (failure) {
     std::rethrow_exception(failure);
   }

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
 #include <functional>
 
 namespace ferry::python {
 
 /// Runs `work` without the GIL. On the main thread, Ctrl-C stops it at its next checkpoint.
 void without_gil(const std::function<void()>& work);
+
+/// Calls `function(done, total)` from within such work.
+void report_progress(nanobind::handle function, std::size_t done, std::size_t total);
 
 }  // namespace ferry::python

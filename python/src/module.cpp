@@ -128,6 +128,7 @@ void bind_calls(nb::module_& core) {
            "stream_named"_a)
       .def_prop_ro("stream", &call::stream)
       .def_prop_ro("device", &call::device)
+      .def_rw("stream_named", &call::stream_named)
       .def("follow", &call::follow)
       .def("copy", &call::copy, "pairs"_a, "src_index"_a = nb::none(), "dst_index"_a = nb::none(),
            "progress"_a = nb::none())
@@ -177,6 +178,7 @@ void bind_devices(nb::module_& core) {
 
   core.def("device_count", device_count);
   core.def("current_device", [] { return current_device().get(); });
+  core.def("set_device", [](int device) { detail::active_backend().set_device(device); });
   core.def("device_of_stream", [](std::uintptr_t stream) {
     return detail::active_backend().device_of(stream_at(stream));
   });
@@ -184,7 +186,8 @@ void bind_devices(nb::module_& core) {
            [] { return detail::active_backend().kind() == detail::backend_kind::host; });
   core.def("trim", [] { without_gil(trim); });
   core.def("stats", [] {
-    const pool_stats now = stats();
+    pool_stats now;
+    without_gil([&] { now = stats(); });
     return std::tuple(now.pinned_in_use, now.pinned_cached, now.pinned_staging, now.pinned_limit,
                       now.device_in_use, now.device_cached);
   });

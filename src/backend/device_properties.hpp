@@ -20,6 +20,7 @@ struct device_properties {
   int multiprocessors = 0;
   int copy_engines = 0;
   std::size_t memory_bytes = 0;
+  std::size_t l2_bytes = 0;
 
   bool maps_host_memory = false;
   bool registers_host_memory = false;

@@ -37,9 +37,9 @@ class passage {
         range_(range),
         window_(window.data()),
         workers_(workers),
-        threads_(static_cast<int>(
-            std::clamp<std::ptrdiff_t>(range.count / limits_.bytes_per_thread, 1,
-                                       std::min(workers.threads(), host.most_threads())))),
+        threads_(static_cast<int>(std::clamp<std::ptrdiff_t>(
+            range.count / limits_.bytes_per_thread, 1,
+            std::min({workers.threads(), host.most_threads(), limits_.most_staging_threads})))),
         task_bytes_(power_of_two_within(range.count / threads_ / 4, limits_.smallest_task,
                                         limits_.largest_task)),
         tasks_(tasks_in(range.count)),

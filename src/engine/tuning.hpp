@@ -2,6 +2,7 @@
 
 #include "plan/route.hpp"
 #include "system/byte_size.hpp"
+#include "system/settings.hpp"
 
 #include <cstddef>
 
@@ -17,6 +18,7 @@ struct tuning {
   std::ptrdiff_t largest_task = 256 * kib;
   /// A copy wakes one more thread for each of these.
   std::ptrdiff_t bytes_per_thread = 128 * kib;
+  int most_staging_threads = most_threads;
 
   /// The most of the ring that one copy uses. An upload's should stay in the last-level cache. A
   /// download's must outlast the workers' own caches, or DMA has to take each line from them.
@@ -49,7 +51,7 @@ struct tuning {
   std::ptrdiff_t largest_chunk = 192 * mib;
 };
 
-/// Tests shrink these, while no copy runs, to reach every path with little data.
+/// Tests and benchmarks change these, while no copy runs.
 [[nodiscard]] inline tuning& current_tuning() noexcept {
   static tuning active;
   return active;

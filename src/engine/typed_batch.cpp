@@ -218,6 +218,7 @@ transfer typed_batch::run(cudaStream_t stream, completion until,
     run_group(each, call.gpu(), done);
   }
   if (progress) {
+    reporter.reset();
     progress(total, total);
   }
   return call.finish();

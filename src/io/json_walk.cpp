@@ -17,14 +17,18 @@ class walker final : public nlohmann::json::json_sax_t {
   walker(const input_file& source, const json_visitor& visit) : source_(source), visit_(visit) {}
 
   bool null() override { return found({kind::null}); }
-  bool boolean(bool /*value*/) override { return found({kind::other}); }
-  bool number_integer(number_integer_t /*value*/) override { return found({kind::other}); }
-  bool number_unsigned(number_unsigned_t value) override { return found({kind::count, {}, value}); }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override {
-    return found({kind::other});
+  bool boolean(bool value) override { return found({kind::truth, {}, value ? 1U : 0U}); }
+  bool number_integer(number_integer_t value) override {
+    return found({kind::number, {}, 0, static_cast<double>(value)});
+  }
+  bool number_unsigned(number_unsigned_t value) override {
+    return found({kind::count, {}, value, static_cast<double>(value)});
+  }
+  bool number_float(number_float_t value, const string_t& /*text*/) override {
+    return found({kind::number, {}, 0, value});
   }
   bool string(string_t& value) override { return found({kind::text, value}); }
-  bool binary(binary_t& /*value*/) override { return found({kind::other}); }
+  bool binary(binary_t& /*value*/) override { return false; }
 
   bool start_object(std::size_t /*size*/) override { return enter(kind::object); }
   bool start_array(std::size_t /*size*/) override { return enter(kind::array); }

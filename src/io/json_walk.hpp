@@ -11,12 +11,15 @@
 namespace ferry::detail {
 
 struct json_value {
-  /// `count` is an integer that is not negative and fits 64 bits.
-  enum class kind : unsigned char { object, array, text, count, null, other };
+  /// `count` is an integer that is not negative and fits 64 bits, and `number` any other.
+  enum class kind : unsigned char { object, array, text, count, number, truth, null };
 
   kind is;
   std::string_view text = {};
+  /// Also 1 for true.
   std::uint64_t count = 0;
+  /// Also of a `count`.
+  double number = 0;
 };
 
 /// Gets the keys that lead to a value, with an empty one for each array on the way.

@@ -1,6 +1,7 @@
 #include "memory/pinned_block.hpp"
 
 #include "memory/workers.hpp"
+#include "system/checkpoint.hpp"
 #include "system/process.hpp"
 
 #include <algorithm>
@@ -11,6 +12,7 @@ namespace {
 
 /// The driver would fault the pages in one by one, on one thread.
 void touch_in_parallel(const page_mapping& pages, worker_pool& workers) {
+  const checkpoint::held_off under_lock;
   workers.for_each(divide_up(pages.size(), huge_page_bytes), workers.threads(),
                    [&](std::size_t task) {
                      const std::size_t first = task * huge_page_bytes;

@@ -83,7 +83,8 @@ class ring_directory {
     try {
       return share && share->bytes() > 0 ? std::make_shared<staging_ring>(std::move(*share))
                                          : nullptr;
-    } catch (const out_of_memory&) {
+    } catch (const error&) {
+      // Some systems forbid pinning. An error that is sticky comes back at the next call.
       return nullptr;
     }
   }

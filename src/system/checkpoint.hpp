@@ -19,6 +19,19 @@ class checkpoint {
   /// Visits this thread's checkpoints that are due.
   static void poll();
 
+  /// Hides this thread's checkpoints while it lives. A visit may call ferry, so work that holds
+  /// one of its locks needs this.
+  class held_off {
+   public:
+    held_off() noexcept;
+    held_off(const held_off&) = delete;
+    held_off& operator=(const held_off&) = delete;
+    ~held_off();
+
+   private:
+    checkpoint* hidden_;
+  };
+
  private:
   std::function<void()> visit_;
   checkpoint* outer_;

@@ -64,6 +64,18 @@ const machine& this_machine() {
   return *found;
 }
 
+/// Null if the system does not say which CPUs are next to the device.
+bitmap allowed_near(const std::string& pci_address) {
+  bitmap near = make_bitmap();
+  const std::string listed = pci_attribute(pci_address, "local_cpulist");
+  if (near != nullptr &&
+      (listed.empty() || hwloc_bitmap_list_sscanf(near.get(), listed.c_str()) != 0 ||
+       hwloc_bitmap_and(near.get(), near.get(), this_machine().allowed.get()) != 0)) {
+    near.reset();
+  }
+  return near;
+}
+
 }  // namespace
 
 int usable_cpus(const cpu_census& census) noexcept {
@@ -90,8 +102,21 @@ std::size_t usable_memory() {
          static_cast<std::size_t>(current_settings().local_ranks);
 }
 
-int numa_node_count() {
-  return hwloc_get_nbobjs_by_type(this_machine().topology, HWLOC_OBJ_NUMANODE);
+std::vector<int> numa_nodes() {
+  const cpu_list nodes = list_of(hwloc_topology_get_allowed_nodeset(this_machine().topology));
+  return {nodes.begin(), nodes.end()};
+}
+
+bool place_on_node(int node, void* data, std::size_t bytes) {
+  const bitmap set = make_bitmap({static_cast<unsigned>(node)});
+  return set != nullptr &&
+         hwloc_set_area_membind(this_machine().topology, data, bytes, set.get(), HWLOC_MEMBIND_BIND,
+                                HWLOC_MEMBIND_BYNODESET | HWLOC_MEMBIND_STRICT) == 0;
+}
+
+std::optional<int> allowed_cpus_near(const std::string& pci_address) {
+  const bitmap near = allowed_near(pci_address);
+  return near == nullptr ? std::nullopt : std::optional(hwloc_bitmap_weight(near.get()));
 }
 
 std::string cpu_model() {
@@ -102,14 +127,9 @@ std::string cpu_model() {
 }
 
 cpu_list cpus_near(const std::string& pci_address, int at_least) {
-  const machine& all = this_machine();
-  const bitmap near = make_bitmap();
-  const std::string listed = pci_attribute(pci_address, "local_cpulist");
-  const bool enough = near != nullptr &&
-                      hwloc_bitmap_list_sscanf(near.get(), listed.c_str()) == 0 &&
-                      hwloc_bitmap_and(near.get(), near.get(), all.allowed.get()) == 0 &&
-                      hwloc_bitmap_weight(near.get()) >= std::max(at_least, 1);
-  return list_of(enough ? near.get() : all.allowed.get());
+  const bitmap near = allowed_near(pci_address);
+  const bool enough = near != nullptr && hwloc_bitmap_weight(near.get()) >= std::max(at_least, 1);
+  return list_of(enough ? near.get() : this_machine().allowed.get());
 }
 
 void bind_this_thread(const cpu_list& cpus) {
@@ -119,7 +139,7 @@ void bind_this_thread(const cpu_list& cpus) {
 }
 
 void prefer_memory_near(const cpu_list& cpus, void* data, std::size_t bytes) {
-  if (const bitmap set = make_bitmap(cpus); set != nullptr && numa_node_count() > 1) {
+  if (const bitmap set = make_bitmap(cpus); set != nullptr && numa_nodes().size() > 1) {
     // Without HWLOC_MEMBIND_STRICT this is a preference, so a full node is no failure.
     hwloc_set_area_membind(this_machine().topology, data, bytes, set.get(), HWLOC_MEMBIND_BIND, 0);
   }

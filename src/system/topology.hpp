@@ -25,7 +25,15 @@ struct cpu_census {
 /// The memory that this process may use: the machine's or its cgroup's, shared among the ranks.
 [[nodiscard]] std::size_t usable_memory();
 
-[[nodiscard]] int numa_node_count();
+/// By their operating-system numbers.
+[[nodiscard]] std::vector<int> numa_nodes();
+
+/// Makes the pages of a range come from one node. False if the system refuses.
+[[nodiscard]] bool place_on_node(int node, void* data, std::size_t bytes);
+
+/// How many of the allowed CPUs are next to a PCI device, if the system says which are.
+[[nodiscard]] std::optional<int> allowed_cpus_near(const std::string& pci_address);
+
 [[nodiscard]] std::string cpu_model();
 
 /// CPUs by their operating-system numbers, in ascending order.

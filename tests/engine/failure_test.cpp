@@ -70,13 +70,15 @@ TEST_F(Failure, OfAnyCallInAnAllocationLosesNoBudget) {
 }
 
 TEST_F(Failure, ToPinTheRingFallsBackToTheDriver) {
-  trim();
-  const bytes contents = random_bytes(5 * mib);
-  device_array<std::byte> gpu(contents.size());
-  simulator()->failures().inject("register_host", cudaErrorMemoryAllocation);
-  copy(contents, gpu);
-  EXPECT_FALSE(simulator()->failures().clear());
-  EXPECT_TRUE(same(peek(gpu.data(), gpu.size()), contents));
+  for (const cudaError_t status : {cudaErrorMemoryAllocation, cudaErrorOperatingSystem}) {
+    trim();
+    const bytes contents = random_bytes(5 * mib, status);
+    device_array<std::byte> gpu(contents.size());
+    simulator()->failures().inject("register_host", status);
+    copy(contents, gpu);
+    EXPECT_FALSE(simulator()->failures().clear());
+    EXPECT_TRUE(same(peek(gpu.data(), gpu.size()), contents));
+  }
 }
 
 TEST_F(Failure, OfAKernelIsReportedAndNotWaitedOn) {

@@ -14,34 +14,6 @@
 namespace ferry::test {
 namespace {
 
-using strided_copier = std::function<void(const detail::layout& src, const detail::layout& dst)>;
-
-void check_random_copy(std::uint64_t seed, const std::vector<location>& places,
-                       const strided_copier& run) {
-  std::mt19937_64 random(seed);
-  const std::ptrdiff_t element = one_of(random, numbers{1, 2, 3, 4, 4, 8, 12, 16, 20, 64, 300});
-  const numbers extents = random_extents(random, std::min<std::ptrdiff_t>(12000, 400000 / element));
-  const random_layout read(random, extents, element, true);
-  const random_layout written(random, extents, element, false);
-  const location from = one_of(random, places);
-  const location to = one_of(random, places);
-  const bytes source = random_bytes(read.allocation, seed);
-  bytes expected = random_bytes(written.allocation, ~seed);
-  const block src(from, source);
-  const block dst(to, expected);
-
-  run(read.over(src), written.over(dst));
-
-  const numbers sources = read.offsets();
-  const numbers targets = written.offsets();
-  for (std::size_t index = 0; index < sources.size(); ++index) {
-    std::memcpy(expected.data() + targets[index], source.data() + sources[index],
-                static_cast<std::size_t>(element));
-  }
-  ASSERT_TRUE(same(dst.contents(), expected)) << "seed " << seed << ", " << from << " to " << to;
-  ASSERT_TRUE(same(src.contents(), source)) << "seed " << seed;
-}
-
 TEST(Strided, RandomLayoutsMatchANaiveLoop) {
   const small_engine shrunk;
   for (std::uint64_t seed = 0; seed < 1000 && !HasFailure(); ++seed) {

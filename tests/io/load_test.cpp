@@ -174,6 +174,21 @@ TEST_F(Files, AFailedSaveLeavesTheOldFileAndNothingElse) {
   EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 1);
 }
 
+TEST_F(Files, NarrowColumnsNoticeACutWithinTheLastPage) {
+  const auto values = counting<int>(100 * 1024);
+  save(folder / "a.npy", view<const int, 2>(values.data(), {100, 1024}));
+  const auto column = ferry::open(folder / "a.npy").get<int, 2>().select(1, 1023);
+  std::vector<int> read(100);
+  copy(column, read);
+  for (std::size_t row = 0; row < read.size(); ++row) {
+    ASSERT_EQ(read[row], values[row * 1024 + 1023]);
+  }
+  for (const std::size_t cut : {1U, 100000U}) {
+    fs::resize_file(folder / "a.npy", fs::file_size(folder / "a.npy") - cut);
+    EXPECT_TRUE(refuses<file_error>([&] { copy(column, read); }, {"truncated while open"}));
+  }
+}
+
 TEST_F(Files, OneCutWhileOpenIsAnErrorAndFerryStillWorks) {
   const small_engine shrunk;
   const auto values = counting<int>(300000);

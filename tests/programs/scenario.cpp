@@ -76,6 +76,34 @@ bool fork_after_start() {
   return before && status == 0 && round_trips();
 }
 
+/// No worker can start, for want of room for its stack.
+bool copy_without_threads() {
+  // The host back end's own streams need threads, so one small copy starts those first.
+  ferry::device_array<char> gpu(500);
+  pthread_attr_t huge;
+  pthread_attr_init(&huge);
+  pthread_attr_setstacksize(&huge, std::size_t{1} << 60U);
+  const std::vector<char> few(1000);
+  ferry::copy(ferry::as_view(few).slice(0, 0, 1000, 2), gpu);
+  pthread_setattr_default_np(&huge);
+  return round_trips(8 * mib);
+}
+
+bool exit_in_flight() {
+  static ferry::pinned_array<char> pinned(64 * mib);
+  static ferry::device_array<char> gpu(64 * mib);
+  static const ferry::transfer running = ferry::copy_async(pinned, gpu);
+  std::thread([] {
+    try {
+      while (round_trips(64 * mib)) {
+      }
+    } catch (const ferry::error&) {  // NOLINT(bugprone-empty-catch): CUDA has been unloaded
+    }
+  }).detach();
+  std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  return true;
+}
+
 /// Run with FERRY_PINNED_LIMIT=32M.
 bool keep_to_budget() {
   bool bounded = round_trips();
@@ -125,6 +153,8 @@ int main(int count, char** words) try {
       {"copy", [] { return round_trips(100) && round_trips(); }},
       {"exit", outlive_main},
       {"late", copy_during_exit},
+      {"flight", exit_in_flight},
+      {"threadless", copy_without_threads},
       {"fork", fork_after_start},
       {"budget", keep_to_budget},
       {"workers", count_workers}};

@@ -15,6 +15,18 @@ TEST(Process, ExitsQuietlyWithLiveArrays) {
   EXPECT_EQ(ended.out + ended.err, "");
 }
 
+TEST(Process, ExitsQuietlyWithWorkInFlight) {
+  const outcome ended = scenario("flight");
+  EXPECT_EQ(ended.status, 0);
+  EXPECT_EQ(ended.out + ended.err, "");
+}
+
+TEST(Process, CopiesWhenNoThreadCanStart) {
+  // A ring this small is touched by the caller alone, so no worker has started for it.
+  const outcome ended = scenario("threadless", "FERRY_PINNED_LIMIT=8M");
+  EXPECT_EQ(ended.status, 0) << ended.err;
+}
+
 TEST(Process, CopiesDuringExit) {
   REQUIRE_SIMULATOR();
   EXPECT_EQ(scenario("late").status, 0);

@@ -87,17 +87,20 @@ void measure_pinning(bench_run& run, std::size_t bytes) {
     ours = {};
     allocate();
   };
-  comparison table;
-  for (const auto& [variant, entrant] :
-       {std::pair("new", contender{"ferry", allocate, release_and_trim, verify}),
-        std::pair("cached", contender{"ferry", allocate, release, verify}),
-        std::pair("released and cached",
-                  contender{.name = "ferry", .run = cycle, .verify = verify})}) {
-    table.add(variant, run.race({variant, "none", bytes, figure_scale::microseconds()},
-                                std::array{cuda, entrant}, run.repeat(5, 2)));
-  }
+  const std::array cases{
+      cuda, contender{"ferry, new", allocate, release_and_trim, verify},
+      contender{"ferry, cached", allocate, release, verify},
+      contender{.name = "ferry, released and cached", .run = cycle, .verify = verify}};
+  const std::vector<result> race =
+      run.race({"pin", "none", bytes, figure_scale::microseconds()}, cases, run.repeat(5, 2));
   release_theirs(false);
-  table.print(fmt::format("Allocating {} of pinned memory", format_byte_size(bytes)));
+  text_table rows{{"", "us", "x cudaHostAlloc"}};
+  for (const result& each : race) {
+    rows.push_back(
+        {each.name, format_result(each), format_figure(race.front().figure() / each.figure())});
+  }
+  print_table(fmt::format("Allocating {} of pinned memory (medians)", format_byte_size(bytes)),
+              rows);
 }
 
 }  // namespace

@@ -2,11 +2,13 @@
 
 #include "backend/context.hpp"
 #include "bench/data.hpp"
+#include "bench/machine.hpp"
 #include "bench/peers.hpp"
-#include "cli/machine.hpp"
-#include "system/byte_size.hpp"
+#include "system/pages.hpp"
+#include "system/topology.hpp"
 
-#include <ferry/array.hpp>
+#include <ferry/copy.hpp>
+#include <ferry/error.hpp>
 
 #include <algorithm>
 
@@ -14,14 +16,35 @@ namespace ferry::tools {
 
 using detail::mib;
 
-arena::arena(memory_kind kind, std::size_t longest_stretch, pin_flags flags)
+namespace {
+
+std::size_t beyond_caches(std::size_t longest_stretch) {
+  return std::max(longest_stretch,
+                  std::min(on_host_backend() ? 128 * mib : 1024 * mib, largest_buffer()));
+}
+
+}  // namespace
+
+arena::arena(std::size_t longest_stretch, std::optional<int> node)
+    : kind_(memory_kind::pageable), cpu_reads_(true), bytes_(beyond_caches(longest_stretch)) {
+  require_room(bytes_);
+  const auto pages = std::make_shared<detail::page_mapping>(bytes_);
+  if (node && !detail::place_on_node(*node, pages->data(), bytes_)) {
+    throw out_of_memory("the system does not let this process choose a node");
+  }
+  data_ = {pages->data(), [pages](std::byte* /*data*/) {}};
+  fill_random(all());
+}
+
+arena::arena(memory_kind kind, std::size_t longest_stretch, pin_flags flags, cache_state cache)
     : kind_(kind),
       cpu_reads_(kind != memory_kind::device && !detail::has(flags, pin_flags::write_combined)),
       bytes_(longest_stretch) {
   require_room(bytes_);
   // The CPU does not cache write-combined memory, and managed memory is placed by its case.
-  if (kind != memory_kind::managed && !detail::has(flags, pin_flags::write_combined)) {
-    bytes_ = std::max(bytes_, on_host_backend() ? 128 * mib : 1024 * mib);
+  if (cache == cache_state::cold && kind != memory_kind::managed &&
+      !detail::has(flags, pin_flags::write_combined)) {
+    bytes_ = beyond_caches(bytes_);
   }
   if (kind == memory_kind::pageable) {
     data_ = {new std::byte[bytes_], std::default_delete<std::byte[]>()};
@@ -37,7 +60,7 @@ arena::arena(memory_kind kind, std::size_t longest_stretch, pin_flags flags)
   }
   host_array<std::byte> random(bytes_);
   fill_random(random);
-  peers::memcpy(random.data(), data(), bytes_);
+  copy_bytes(random.data(), data(), bytes_);
 }
 
 std::byte* arena::next(std::size_t bytes) {
@@ -52,9 +75,12 @@ std::byte* arena::next(std::size_t bytes) {
 void arena::spoil(std::byte* stretch, std::size_t bytes) const {
   constexpr std::byte spoiled{0xa5};
   if (kind_ == memory_kind::device) {
+    const detail::device_scope scope(device_);
     peers::memset(stretch, spoiled, bytes);
   } else {
-    std::fill_n(stretch, bytes, spoiled);
+    for_each_part(bytes, [=](std::size_t first, std::size_t count) {
+      std::fill_n(stretch + first, count, spoiled);
+    });
   }
 }
 
@@ -62,7 +88,11 @@ std::span<const std::byte> arena::read(const std::byte* stretch, std::size_t byt
   if (cpu_reads_) {
     return {stretch, bytes};
   }
-  read_back_.resize(std::max(bytes, read_back_.size()));
+  if (bytes > read_back_.size()) {
+    read_back_ = host_array<std::byte>(bytes);
+    fill_random(read_back_);
+  }
+  const detail::device_scope scope(device_);
   device_array<std::byte> by_way_of;
   if (kind_ != memory_kind::device) {
     by_way_of = device_array<std::byte>(bytes);

@@ -1,7 +1,7 @@
 #include "bench/bench_run.hpp"
 
 #include "backend/backend.hpp"
-#include "cli/machine.hpp"
+#include "bench/machine.hpp"
 #include "system/byte_size.hpp"
 
 #include <fmt/core.h>
@@ -41,8 +41,17 @@ class progress_bar {
   bool visible_ = isatty(STDERR_FILENO) != 0;
 };
 
+/// Lets ferry's workers fall asleep, so that they neither slow a peer nor start ferry's turn awake.
+void settle() {
+  for (const auto until = clock::now() + std::chrono::milliseconds(1); clock::now() < until;) {
+  }
+}
+
 double take_sample(const contender& entrant, bool checked, result& outcome) {
   entrant.prepare(checked);
+  if (checked) {
+    settle();
+  }
   const clock::time_point start = clock::now();
   entrant.run();
   const std::chrono::duration<double> taken = clock::now() - start;
@@ -50,12 +59,6 @@ double take_sample(const contender& entrant, bool checked, result& outcome) {
     outcome.verified = false;
   }
   return taken.count();
-}
-
-/// Lets ferry's workers fall asleep, so that they neither slow a peer nor start ferry's turn awake.
-void settle() {
-  for (const auto until = clock::now() + std::chrono::milliseconds(1); clock::now() < until;) {
-  }
 }
 
 }  // namespace
@@ -108,9 +111,25 @@ std::vector<result> bench_run::race(const workload& work, std::span<const conten
   return outcomes;
 }
 
+result bench_run::record(const std::string& name, const workload& work, std::vector<double> samples,
+                         bool verified) {
+  return results_.emplace_back(result{suite_, name, work, std::move(samples), verified});
+}
+
+void bench_run::skip(const std::string& name, const std::string& reason) {
+  results_.push_back({.suite = suite_, .name = name, .work = {"", "none"}, .skipped = reason});
+  fmt::print("Skipped {}, {}: {}\n", suite_, name, reason);
+}
+
 void bench_run::note(const std::string& name, const std::string& variant, const std::string& unit,
                      double figure) {
-  results_.push_back({suite_, name, {variant, "none", 0, {unit}}, {figure}, true});
+  record(name, {variant, "none", 0, {unit}}, {figure}, true);
+}
+
+std::vector<row> bench_run::rows() const {
+  std::vector<row> all;
+  std::ranges::transform(results_, std::back_inserter(all), &result::as_row);
+  return all;
 }
 
 }  // namespace ferry::tools

@@ -12,8 +12,8 @@
 namespace ferry::tools {
 
 struct bench_options {
-  std::optional<std::size_t> size;
-  std::optional<int> repeat;
+  std::optional<std::size_t> size = {};
+  std::optional<int> repeat = {};
   int device = 0;
   bool managed = false;
   /// Where the file suite writes.
@@ -51,11 +51,18 @@ class bench_run {
   /// The warm-up and the last sample of each are verified.
   std::vector<result> race(const workload& work, std::span<const contender> contenders, int repeat);
 
+  /// Keeps samples that were taken some other way.
+  result record(const std::string& name, const workload& work, std::vector<double> samples,
+                bool verified);
+
+  /// Keeps and prints why a case that has no table cannot run.
+  void skip(const std::string& name, const std::string& reason);
+
   /// Keeps a figure that is no timing.
   void note(const std::string& name, const std::string& variant, const std::string& unit,
             double figure);
 
-  [[nodiscard]] std::span<const result> results() const noexcept { return results_; }
+  [[nodiscard]] std::vector<row> rows() const;
 
  private:
   std::string suite_;

@@ -5,6 +5,8 @@
 #include "bench/table.hpp"
 #include "system/pages.hpp"
 
+#include <ferry/event.hpp>
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -73,9 +75,33 @@ std::vector<contender> managed_downloads(endpoints ends, std::size_t bytes, int 
           mover("managed-prefetch", ends, all, to_host, cache_state::cold, write_on_device)};
 }
 
+/// A bare loop on the GPU's own clock, which shows what timing by the wall clock costs.
+result pinned_by_events(bench_run& run, const workload& work, endpoints ends) {
+  constexpr int copies = 10;
+  const stream queue;
+  const contender bare = mover(
+      "", ends, pattern::dense(work.bytes),
+      [&](std::byte* src, std::byte* dst) { active_backend().copy(src, dst, work.bytes, queue); });
+  std::vector<double> samples;
+  for (int sample = 0; sample < 3; ++sample) {
+    std::array<event, 2> marks{event(), event()};
+    marks[0].record(queue);
+    for (int turn = 0; turn < copies; ++turn) {
+      bare.prepare(false);
+      bare.run();
+    }
+    marks[1].record(queue);
+    samples.push_back(marks[1].since(marks[0]).count() / copies);
+  }
+  bare.prepare(true);
+  bare.run();
+  queue.synchronize();
+  return run.record("pinned-by-events", work, samples, bare.verify());
+}
+
 void print_direction(const std::vector<result>& race, int repeat) {
   const result& pinned = *std::ranges::find(race, "pinned", &result::name);
-  std::vector<std::vector<std::string>> rows{{"", "total ms", "GB/s", "of pinned"}};
+  text_table rows{{"", "total ms", "GB/s", "of pinned"}};
   for (const result& each : race) {
     if (!each.verified) {
       rows.push_back(
@@ -84,8 +110,10 @@ void print_direction(const std::vector<result>& race, int repeat) {
     }
     rows.push_back(
         {each.name,
-         format_figure(std::accumulate(each.samples.begin(), each.samples.end(), 0.0) * 1e3),
-         format_figure(each.figures().median),
+         each.samples.size() == pinned.samples.size()
+             ? format_figure(std::accumulate(each.samples.begin(), each.samples.end(), 0.0) * 1e3)
+             : "-",
+         format_result(each),
          fmt::format("{:.0f}%", 100 * pinned.median_sample() / each.median_sample())});
   }
   print_table(
@@ -133,7 +161,10 @@ void measure_copy(bench_run& run) {
       }
     }
     cases.push_back(ferry_mover("ferry", crossing(up, pageable, device), bytes));
-    print_direction(run.race({"cold", direction_name(up), bytes}, cases, repeat), repeat);
+    const workload work{"cold", direction_name(up), bytes};
+    std::vector<result> race = run.race(work, cases, repeat);
+    race.insert(race.begin() + 2, pinned_by_events(run, work, crossing(up, pinned, device)));
+    print_direction(race, repeat);
   }
 }
 

@@ -1,7 +1,7 @@
 #include "bench/cublas.hpp"
 
+#include "bench/machine.hpp"
 #include "bench/peers.hpp"
-#include "cli/machine.hpp"
 
 #include <ferry/device.hpp>
 #include <ferry/error.hpp>

@@ -19,10 +19,10 @@ namespace ferry::tools {
 // A suite holds a source, a destination and a copy to verify, of each kind of memory.
 constexpr std::size_t most_buffers = 12;
 
-bool has_room(std::size_t bytes) { return bytes <= detail::usable_memory() / most_buffers; }
+std::size_t largest_buffer() { return detail::usable_memory() / most_buffers; }
 
 void require_room(std::size_t bytes) {
-  if (!has_room(bytes)) {
+  if (bytes > largest_buffer()) {
     throw out_of_memory(fmt::format(
         "ferry bench: buffers of {} need about {} times that in host memory, and this process may "
         "use {}; give a smaller --size",
@@ -31,12 +31,23 @@ void require_room(std::size_t bytes) {
   }
 }
 
-void for_each_part(std::size_t total, const std::function<void(std::size_t, std::size_t)>& visit) {
-  constexpr std::size_t part = 2 * detail::mib;
+void for_each_part(std::size_t total, const std::function<void(std::size_t, std::size_t)>& visit,
+                   std::size_t item_bytes) {
+  const std::size_t part = detail::divide_up(2 * detail::mib, item_bytes);
   detail::worker_pool& workers = detail::workers_for(current_device().get());
   workers.for_each(detail::divide_up(total, part), workers.threads(), [&](std::size_t task) {
     visit(task * part, std::min(part, total - task * part));
   });
+}
+
+bool same_bytes(const std::byte* a, const std::byte* b, std::size_t count) {
+  std::atomic<bool> same = true;
+  for_each_part(count, [&](std::size_t first, std::size_t part) {
+    if (std::memcmp(a + first, b + first, part) != 0) {
+      same = false;
+    }
+  });
+  return same;
 }
 
 void fill_random(std::span<std::byte> bytes) {

@@ -8,27 +8,33 @@
 
 namespace ferry::tools {
 
-/// Whether a suite can hold its several buffers of this size.
-[[nodiscard]] bool has_room(std::size_t bytes);
+/// The size of which a suite can hold its several buffers.
+[[nodiscard]] std::size_t largest_buffer();
 
 /// Refuses a buffer size that would end in the system's out-of-memory killer, not in a message.
 void require_room(std::size_t bytes);
 
 /// Calls `visit(first, count)` for parts of [0, total), on many threads.
-void for_each_part(std::size_t total, const std::function<void(std::size_t, std::size_t)>& visit);
+void for_each_part(std::size_t total, const std::function<void(std::size_t, std::size_t)>& visit,
+                   std::size_t item_bytes = 1);
 
 template <class Predicate>
-[[nodiscard]] bool holds_for_all(std::size_t total, Predicate holds) {
+[[nodiscard]] bool holds_for_all(std::size_t total, Predicate holds, std::size_t item_bytes = 1) {
   std::atomic<bool> all = true;
-  for_each_part(total, [&](std::size_t first, std::size_t count) {
-    for (std::size_t at = first; at < first + count; ++at) {
-      if (!holds(at)) {
-        all = false;
-      }
-    }
-  });
+  for_each_part(
+      total,
+      [&](std::size_t first, std::size_t count) {
+        for (std::size_t at = first; at < first + count; ++at) {
+          if (!holds(at)) {
+            all = false;
+          }
+        }
+      },
+      item_bytes);
   return all;
 }
+
+[[nodiscard]] bool same_bytes(const std::byte* a, const std::byte* b, std::size_t count);
 
 void fill_random(std::span<std::byte> bytes);
 

@@ -1,4 +1,5 @@
 #include "bench/data.hpp"
+#include "bench/machine.hpp"
 #include "bench/movers.hpp"
 #include "bench/peers.hpp"
 #include "bench/plain_io.hpp"
@@ -27,7 +28,7 @@ using detail::mib;
 class temporary_path {
  public:
   temporary_path(const fs::path& folder, std::string_view suffix)
-      : path_(folder / fmt::format("ferry-bench-{}{}", getpid(), suffix)) {}
+      : path_(folder / fmt::format("ferry-bench-{}-{}{}", host_name(), getpid(), suffix)) {}
   temporary_path(const temporary_path&) = delete;
   temporary_path& operator=(const temporary_path&) = delete;
   ~temporary_path() { remove(); }
@@ -119,7 +120,7 @@ class file_bench {
     return {host_.data(), padded(bytes)};
   }
   [[nodiscard]] bool holds_data(std::size_t offset) const {
-    return std::memcmp(host_.data() + offset, pinned_.data(), bytes_) == 0;
+    return same_bytes(host_.data() + offset, pinned_.data(), bytes_);
   }
   [[nodiscard]] std::string why_not(const plain_io& way) const {
     return way.direct && !allows_direct_io(npy_) ? "this file system has no direct I/O" : "";

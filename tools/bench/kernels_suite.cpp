@@ -1,10 +1,10 @@
 #include "backend/backend.hpp"
 #include "bench/addends.hpp"
+#include "bench/machine.hpp"
 #include "bench/matrices.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/user_kernels.hpp"
-#include "cli/machine.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/add.hpp>
@@ -35,7 +35,7 @@ void measure_add(bench_run& run, std::size_t bytes) {
   const contender parallel =
       all.adder("ferry", true, [&] { add(all.gpu_a, all.gpu_b, all.gpu_c); });
 
-  std::vector<std::vector<std::string>> rows{{"", "operand", "GB/s", "x cudaMemcpy"}};
+  text_table rows{{"", "operand", "GB/s", "x cudaMemcpy"}};
   double copy_rate = 0;
   for (const auto& [entrant, operand_bytes, operands] :
        {std::tuple(copy, all.bytes(), 2U), std::tuple(serial, few.bytes(), 3U),
@@ -48,9 +48,9 @@ void measure_add(bench_run& run, std::size_t bytes) {
           {entrant.name, "-", "-", "-", outcome.skipped.empty() ? "WRONG" : outcome.skipped});
       continue;
     }
-    const double rate = outcome.figures().median;
+    const double rate = outcome.figure();
     copy_rate = copy_rate == 0 ? rate : copy_rate;
-    rows.push_back({entrant.name, format_byte_size(operand_bytes), format_figure(rate),
+    rows.push_back({entrant.name, format_byte_size(operand_bytes), format_result(outcome),
                     fmt::format("{:.2f}", rate / copy_rate)});
   }
   print_table("Adding floats on the GPU (medians, in bytes read and written)", rows);
@@ -83,15 +83,14 @@ void measure_matmul(bench_run& run, matrices product) {
                                 static_cast<std::ptrdiff_t>(size.n), multiprocessors)}};
   const workload work = product.work("matmul", "device");
   const std::vector<result> race = run.race(work, cases, run.repeat(5, 2));
-  std::vector<std::vector<std::string>> rows{
-      {"", "TFLOP/s", "x cuBLAS", "relative error", "tile", "global reads"}};
+  text_table rows{{"", "TFLOP/s", "x cuBLAS", "relative error", "tile", "global reads"}};
   for (std::size_t index = 0; index < race.size(); ++index) {
     const result& each = race[index];
     if (!each.verified) {
       rows.push_back({each.name, each.skipped.empty() ? "WRONG" : each.skipped});
       continue;
     }
-    rows.push_back({each.name, format_figure(each.figures().median),
+    rows.push_back({each.name, format_result(each),
                     race.front().verified
                         ? fmt::format("{:.2f}", race.front().median_sample() / each.median_sample())
                         : "-",

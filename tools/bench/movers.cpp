@@ -1,10 +1,11 @@
 #include "bench/movers.hpp"
 
+#include "bench/data.hpp"
 #include "bench/peers.hpp"
 
 #include <ferry/copy.hpp>
 
-#include <cstring>
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -12,8 +13,17 @@ namespace ferry::tools {
 
 pattern pattern::dense(std::size_t bytes) {
   return {bytes, bytes, [bytes](const std::byte* src, const std::byte* dst) {
-            return std::memcmp(src, dst, bytes) == 0;
+            return same_bytes(src, dst, bytes);
           }};
+}
+
+std::vector<std::size_t> sizes_up_to(std::size_t largest,
+                                     std::initializer_list<std::size_t> usual) {
+  std::vector<std::size_t> sizes;
+  std::ranges::copy_if(usual, std::back_inserter(sizes),
+                       [&](std::size_t size) { return size < largest; });
+  sizes.push_back(largest);
+  return sizes;
 }
 
 contender mover(std::string name, endpoints ends, const pattern& moved, copy_function copy,
@@ -41,6 +51,21 @@ contender mover(std::string name, endpoints ends, const pattern& moved, copy_fun
               [=] {
                 return moved.arrived(ends.from->read(now->src, moved.src_bytes).data(),
                                      ends.to->read(now->dst, moved.dst_bytes).data());
+              }};
+}
+
+contender into_new_memory(std::string name, arena& source, std::size_t bytes, copy_function copy) {
+  const auto fresh = std::make_shared<std::unique_ptr<std::byte[]>>();
+  return {.name = std::move(name),
+          .run = [&source, fresh, copy = std::move(copy)] { copy(source.data(), fresh->get()); },
+          .prepare =
+              [fresh, bytes](bool /*checked*/) {
+                *fresh = nullptr;
+                *fresh = std::make_unique_for_overwrite<std::byte[]>(bytes);
+              },
+          .verify =
+              [&source, fresh, bytes] {
+                return same_bytes(source.read(source.data(), bytes).data(), fresh->get(), bytes);
               }};
 }
 

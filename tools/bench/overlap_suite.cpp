@@ -1,11 +1,11 @@
 #include "backend/host/host_backend.hpp"
 #include "bench/addends.hpp"
+#include "bench/machine.hpp"
 #include "bench/matrices.hpp"
 #include "bench/movers.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/user_kernels.hpp"
-#include "cli/machine.hpp"
 
 #include <ferry/add.hpp>
 #include <ferry/pipeline.hpp>
@@ -133,15 +133,13 @@ void print_race(const std::string& title, const std::vector<result>& race,
                 const std::string& baseline) {
   double best = 0;
   for (const result& each : race) {
-    best = each.verified && each.name.starts_with(baseline) ? std::max(best, each.figures().median)
-                                                            : best;
+    best = each.verified && each.name.starts_with(baseline) ? std::max(best, each.figure()) : best;
   }
-  std::vector<std::vector<std::string>> rows{
-      {"", "ms", race.front().work.scale.unit, "x " + baseline}};
+  text_table rows{{"", "ms", race.front().work.scale.unit, "x " + baseline}};
   for (const result& each : race) {
     if (each.verified) {
-      const double rate = each.figures().median;
-      rows.push_back({each.name, format_figure(each.median_sample() * 1e3), format_figure(rate),
+      const double rate = each.figure();
+      rows.push_back({each.name, format_figure(each.median_sample() * 1e3), format_result(each),
                       best > 0 ? fmt::format("{:.2f}", rate / best) : "-"});
     } else {
       rows.push_back({each.name, "-", "-", "-", each.skipped.empty() ? "WRONG" : each.skipped});
@@ -226,13 +224,13 @@ double measure_matmul(bench_run& run, std::size_t side) {
       run.race(product.work("matmul", "both"), cases, run.repeat(3, 2));
   print_race(fmt::format("Multiplying floats from and to pageable memory, {}", side), race,
              "serial");
-  return race.back().figures().median;
+  return race.back().figure();
 }
 
 void measure_huge_matmul(bench_run& run, double rate_on_gpu) {
   constexpr std::size_t side = 32768;
   constexpr std::size_t limit = 4 * gib;
-  if (!has_room(side * side * sizeof(float))) {
+  if (side * side * sizeof(float) > largest_buffer()) {
     const contender left_out{.name = "ferry", .skipped = "needs 48 GiB of host memory"};
     print_race("Multiplying floats, 32768",
                run.race({"held matmul 32768", "both"}, {&left_out, 1}, 1), "ferry");
@@ -242,13 +240,12 @@ void measure_huge_matmul(bench_run& run, double rate_on_gpu) {
   const contender ours = product.by_ferry("ferry", false, {.device_memory_limit = limit});
   const result outcome =
       run.race(product.work("held matmul", "both"), {&ours, 1}, run.repeat(1, 1)).front();
-  const double rate = outcome.figures().median;
+  const double rate = outcome.figure();
   print_table(
       fmt::format("Multiplying floats from and to pageable memory, {}, in {} of device memory",
                   side, format_byte_size(limit)),
       {{"", "TFLOP/s", "x all on the GPU, above"},
-       {"ferry", outcome.verified ? format_figure(rate) : "WRONG",
-        fmt::format("{:.2f}", rate / rate_on_gpu)}});
+       {"ferry", format_result(outcome), fmt::format("{:.2f}", rate / rate_on_gpu)}});
 }
 
 }  // namespace

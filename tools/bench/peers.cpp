@@ -1,7 +1,7 @@
 #include "bench/peers.hpp"
 
 #include "backend/backend.hpp"
-#include "cli/machine.hpp"
+#include "bench/machine.hpp"
 
 #include <ferry/error.hpp>
 
@@ -36,6 +36,16 @@ void memset(void* dst, std::byte value, std::size_t bytes) {
     check(cudaMemset(dst, static_cast<int>(value), bytes));
   }
   wait();
+}
+
+direct_access::direct_access(int peer)
+    : peer_(peer),
+      granted_(!on_host_backend() && cudaDeviceEnablePeerAccess(peer, 0) == cudaSuccess) {}
+
+direct_access::~direct_access() {
+  if (granted_) {
+    static_cast<void>(cudaDeviceDisablePeerAccess(peer_));
+  }
 }
 
 std::string batch::skipped() {

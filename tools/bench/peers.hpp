@@ -22,6 +22,21 @@ void memcpy_2d(const detail::piece& rows);
 
 void memset(void* dst, std::byte value, std::size_t bytes);
 
+/// Lets the current GPU reach another's memory while it lives, where the two allow that.
+class direct_access {
+ public:
+  explicit direct_access(int peer);
+  direct_access(const direct_access&) = delete;
+  direct_access& operator=(const direct_access&) = delete;
+  ~direct_access();
+
+  [[nodiscard]] bool granted() const noexcept { return granted_; }
+
+ private:
+  int peer_;
+  bool granted_;
+};
+
 /// The arguments of `cudaMemcpyBatchAsync`.
 struct batch {
   /// Why the call is not available, or nothing if it is.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "results/result_file.hpp"
+
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -11,6 +13,10 @@ struct figure_scale {
   std::string unit;
   double amount = 1;
   bool is_rate = false;
+
+  [[nodiscard]] double figure(double sample) const {
+    return is_rate ? amount / sample : amount * sample;
+  }
 
   [[nodiscard]] static figure_scale bandwidth(std::size_t bytes) {
     return {"GB/s", static_cast<double>(bytes) / 1e9, true};
@@ -27,12 +33,6 @@ struct workload {
   figure_scale scale = figure_scale::bandwidth(bytes);
 };
 
-struct spread {
-  double median;
-  double min;
-  double max;
-};
-
 struct result {
   std::string suite;
   std::string name;
@@ -44,7 +44,8 @@ struct result {
   std::string skipped = {};
 
   [[nodiscard]] double median_sample() const;
-  [[nodiscard]] spread figures() const;
+  [[nodiscard]] double figure() const { return work.scale.figure(median_sample()); }
+  [[nodiscard]] row as_row() const;
 };
 
 }  // namespace ferry::tools

@@ -1,6 +1,6 @@
 #include "bench/data.hpp"
 #include "bench/movers.hpp"
-#include "bench/peers.hpp"
+#include "bench/row_layout.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "system/byte_size.hpp"
@@ -20,49 +20,6 @@ namespace {
 
 using detail::format_byte_size;
 using detail::mib;
-
-/// Rows of bytes, with a pitch on each side.
-struct row_layout {
-  std::size_t count;
-  std::size_t width;
-  std::size_t src_pitch;
-  std::size_t dst_pitch;
-
-  [[nodiscard]] std::size_t bytes() const { return count * width; }
-
-  [[nodiscard]] pattern moved() const {
-    return {count * src_pitch, count * dst_pitch,
-            [rows = *this](const std::byte* src, const std::byte* dst) {
-              for (std::size_t row = 0; row < rows.count; ++row) {
-                if (std::memcmp(src + row * rows.src_pitch, dst + row * rows.dst_pitch,
-                                rows.width) != 0) {
-                  return false;
-                }
-              }
-              return true;
-            }};
-  }
-
-  [[nodiscard]] contender by_cuda(endpoints ends) const {
-    const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
-    detail::shape form{.run = number(width)};
-    form.push({number(count), number(src_pitch), number(dst_pitch)});
-    return mover("cudaMemcpy2D", ends, moved(), [form](const std::byte* src, std::byte* dst) {
-      peers::memcpy_2d({src, dst, form.bytes(), &form});
-    });
-  }
-
-  /// As a volume, if there are several `slices`.
-  [[nodiscard]] contender by_ferry(endpoints ends, std::size_t slices = 1) const {
-    return mover("ferry", ends, moved(), [rows = *this, slices](std::byte* src, std::byte* dst) {
-      const std::size_t height = rows.count / slices;
-      const auto side = [&](std::byte* data, std::size_t pitch) {
-        return view<std::byte, 3>(data, {slices, height, rows.width}, {height * pitch, pitch, 1});
-      };
-      copy(side(src, rows.src_pitch), side(dst, rows.dst_pitch));
-    });
-  }
-};
 
 class strided_suite {
  public:
@@ -153,14 +110,11 @@ class strided_suite {
   contender transposed(bool up, std::size_t side) {
     const std::size_t bytes = side * side * sizeof(float);
     const pattern moved{bytes, bytes, [side](const std::byte* src, const std::byte* dst) {
-                          for (std::size_t index = 0; index < side * side; ++index) {
+                          return holds_for_all(side * side, [&](std::size_t index) {
                             const std::size_t mirrored = index % side * side + index / side;
-                            if (std::memcmp(src + mirrored * sizeof(float),
-                                            dst + index * sizeof(float), sizeof(float)) != 0) {
-                              return false;
-                            }
-                          }
-                          return true;
+                            return std::memcmp(src + mirrored * sizeof(float),
+                                               dst + index * sizeof(float), sizeof(float)) == 0;
+                          });
                         }};
     return mover("ferry", crossing(up, pageable_, device_), moved,
                  [side](std::byte* src, std::byte* dst) {

@@ -11,9 +11,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <ctime>
-#include <memory>
 #include <thread>
 
 namespace ferry::tools {
@@ -24,15 +22,6 @@ using detail::format_byte_size;
 using detail::gib;
 using detail::kib;
 using detail::mib;
-
-std::vector<std::size_t> sizes_up_to(std::size_t largest,
-                                     std::initializer_list<std::size_t> usual) {
-  std::vector<std::size_t> sizes;
-  std::ranges::copy_if(usual, std::back_inserter(sizes),
-                       [&](std::size_t size) { return size < largest; });
-  sizes.push_back(largest);
-  return sizes;
-}
 
 class sweep {
  public:
@@ -45,7 +34,7 @@ class sweep {
 
   void busy(bool up, cache_state cache) {
     const char* variant = cache == cache_state::cold ? "cold" : "hot";
-    std::vector<std::vector<std::string>> rows;
+    text_table rows;
     for (const std::size_t bytes :
          sizes_up_to(largest_, {4 * kib, 16 * kib, 64 * kib, 256 * kib, 512 * kib, mib, 2 * mib,
                                 4 * mib, 16 * mib, 128 * mib})) {
@@ -60,7 +49,7 @@ class sweep {
   }
 
   void after_idleness(bool up) {
-    std::vector<std::vector<std::string>> rows;
+    text_table rows;
     for (const std::size_t bytes :
          sizes_up_to(std::min(largest_, 4 * mib), {4 * kib, 256 * kib, mib})) {
       std::array cases{
@@ -79,20 +68,15 @@ class sweep {
 
   void into_untouched_pages() {
     const std::size_t bytes = largest_;
-    std::byte* src = device_.source.data();
-    std::unique_ptr<std::byte[]> fresh;
-    const auto renew = [&](bool /*checked*/) {
-      fresh = nullptr;
-      fresh = std::make_unique_for_overwrite<std::byte[]>(bytes);
-    };
-    const auto arrived = [&] {
-      return std::memcmp(device_.source.read(src, bytes).data(), fresh.get(), bytes) == 0;
-    };
-    const std::array cases{
-        contender{"pageable", [&] { peers::memcpy(src, fresh.get(), bytes, false); }, renew,
-                  arrived},
-        contender{"ferry", [&] { copy_bytes(src, fresh.get(), bytes); }, renew, arrived}};
-    std::vector<std::vector<std::string>> rows;
+    const std::array cases{into_new_memory("pageable", device_.source, bytes,
+                                           [bytes](const std::byte* src, std::byte* dst) {
+                                             peers::memcpy(src, dst, bytes, false);
+                                           }),
+                           into_new_memory("ferry", device_.source, bytes,
+                                           [bytes](const std::byte* src, std::byte* dst) {
+                                             copy_bytes(src, dst, bytes);
+                                           })};
+    text_table rows;
     add_row(rows, run_.race({"untouched", "down", bytes}, cases, run_.repeat(3, 2)));
     print_table("Into newly allocated memory, down (medians)", rows);
   }
@@ -114,8 +98,7 @@ class sweep {
 
  private:
   /// The race is of `cudaMemcpy`, ferry and perhaps pinned memory.
-  static void add_row(std::vector<std::vector<std::string>>& rows,
-                      const std::vector<result>& race) {
+  static void add_row(text_table& rows, const std::vector<result>& race) {
     const bool with_pinned = race.size() > 2;
     if (rows.empty()) {
       rows.push_back({"", "pageable us", "ferry us", "pageable GB/s", "ferry GB/s", "x pageable"});
@@ -129,12 +112,10 @@ class sweep {
       return fmt::format("{:.2f}", peer.median_sample() / ours.median_sample());
     };
     rows.push_back({format_byte_size(ours.work.bytes), format_figure(plain.median_sample() * 1e6),
-                    format_figure(ours.median_sample() * 1e6),
-                    format_figure(plain.figures().median), format_figure(ours.figures().median),
-                    times(plain)});
+                    format_figure(ours.median_sample() * 1e6), format_result(plain),
+                    format_result(ours), times(plain)});
     if (with_pinned) {
-      rows.back().insert(rows.back().end(),
-                         {format_figure(race[2].figures().median), times(race[2])});
+      rows.back().insert(rows.back().end(), {format_result(race[2]), times(race[2])});
     }
   }
 

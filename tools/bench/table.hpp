@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bench/result.hpp"
+#include "results/figures.hpp"
 
 #include <span>
 #include <string>
@@ -8,11 +9,11 @@
 
 namespace ferry::tools {
 
-/// Prints rows under a title that names the hardware. The first column is aligned left.
-void print_table(const std::string& title, const std::vector<std::vector<std::string>>& rows);
+/// Prints rows under a title that names the hardware.
+void print_table(const std::string& title, const text_table& rows, std::size_t left_columns = 1);
 
-/// Three significant digits, without an exponent.
-[[nodiscard]] std::string format_figure(double value);
+/// The figure with its spread.
+[[nodiscard]] std::string format_result(const result& measured);
 
 /// Races with the same cases, a row each: every case's figure, then how many times as fast as
 /// each other case the last one is.
@@ -22,7 +23,7 @@ class comparison {
   void print(const std::string& title) const;
 
  private:
-  std::vector<std::vector<std::string>> rows_;
+  text_table rows_;
   std::vector<std::string> skipped_;
   std::string unit_;
 };

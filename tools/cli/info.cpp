@@ -1,15 +1,12 @@
-#include "cli/info.hpp"
-
 #include "backend/backend.hpp"
-#include "cli/machine.hpp"
+#include "bench/machine.hpp"
+#include "cli/commands.hpp"
 #include "memory/pinned_budget.hpp"
 #include "memory/workers.hpp"
 #include "system/byte_size.hpp"
 #include "system/vector_copy.hpp"
 
 #include <fmt/core.h>
-
-#include <fstream>
 
 namespace ferry::tools {
 namespace {
@@ -33,17 +30,6 @@ std::string_view managed_support(const detail::device_properties& card) {
       "limited: the host may not touch it while a kernel runs, and it cannot be prefetched");
 }
 
-/// The file lists the modes, with the one in force in brackets.
-std::string huge_page_mode() {
-  std::ifstream modes("/sys/kernel/mm/transparent_hugepage/enabled");
-  for (std::string mode; modes >> mode;) {
-    if (mode.front() == '[') {
-      return mode == "[madvise]" ? "on request" : mode.substr(1, mode.size() - 2);
-    }
-  }
-  return "not available";
-}
-
 void print_device(int device) {
   const detail::device_properties& card = detail::active_backend().properties(device);
   fmt::print("\nDevice {}: {}\n", device, card.name);
@@ -55,7 +41,8 @@ void print_device(int device) {
          fmt::format("capability {}.{}, {} multiprocessors, {} copy engines", card.compute_major,
                      card.compute_minor, card.multiprocessors, card.copy_engines));
     line("PCI address", card.pci_address);
-    line("link", link_of(device));
+    const std::string link = link_of(device);
+    line("link", link.empty() ? "unknown" : link);
   }
   const detail::worker_pool& workers = detail::workers_for(device);
   line("copy threads", fmt::format("{}, on {} CPUs", workers.threads(), workers.cpus().size()));
@@ -78,14 +65,14 @@ void print_host() {
                            detail::usable_cpus(cpus), cpus.machine, cpus.allowed,
                            cpus.quota ? fmt::format("a quota of {:g}", *cpus.quota) : "no quota",
                            cpus.local_ranks));
-  line("NUMA nodes", std::to_string(detail::numa_node_count()));
-  line("huge pages", huge_page_mode());
+  line("NUMA nodes", std::to_string(detail::numa_nodes().size()));
+  line("huge pages", huge_page_mode().value_or("unknown"));
   line("pinned budget", format_byte_size(detail::budget_share::limit()));
 }
 
 }  // namespace
 
-void print_info() {
+int info_command() {
   const int devices = detail::active_backend().device_count();
   fmt::print("ferry {}, {}\n", version(),
              on_host_backend()
@@ -95,6 +82,7 @@ void print_info() {
     print_device(device);
   }
   print_host();
+  return 0;
 }
 
 }  // namespace ferry::tools

@@ -3,11 +3,11 @@
 #include "backend/cuda/call.hpp"
 #include "backend/cuda/driver.hpp"
 #include "backend/cuda/kernels.hpp"
+#include "backend/cuda/locate.hpp"
 #include "backend/cuda/properties.hpp"
 #include "backend/handles.hpp"
 #include "system/byte_size.hpp"
 
-#include <array>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -171,28 +171,8 @@ class cuda_backend final : public backend {
   }
 
   pointer_info locate(const void* address) override {
-    unsigned type = 0;
-    unsigned managed = 0;
     pointer_info found;
-    std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                     CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
-    std::array<void*, names.size()> values{
-        &type,         &managed,
-        &found.device, static_cast<void*>(&found.begin),
-        &found.bytes,  static_cast<void*>(&found.device_address)};
-    require(driver_.pointer_attributes(names.size(), names.data(), values.data(),
-                                       reinterpret_cast<CUdeviceptr>(address)),
-            "cuPointerGetAttributes");
-    if (managed != 0) {
-      found.kind = memory_kind::managed;
-    } else if (type == CU_MEMORYTYPE_DEVICE) {
-      found.kind = memory_kind::device;
-    } else if (type == CU_MEMORYTYPE_HOST) {
-      found.kind = memory_kind::pinned;
-    } else {
-      return {};
-    }
+    require(locate_with(driver_.pointer_attributes, address, found), "cuPointerGetAttributes");
     return found;
   }
 

@@ -41,6 +41,7 @@ device_properties query_properties(int device) {
       .multiprocessors = all.multiProcessorCount,
       .copy_engines = all.asyncEngineCount,
       .memory_bytes = all.totalGlobalMem,
+      .l2_bytes = static_cast<std::size_t>(all.l2CacheSize),
       .maps_host_memory = all.canMapHostMemory != 0,
       .registers_host_memory = attribute(cudaDevAttrHostRegisterSupported) != 0,
       .registers_read_only = attribute(cudaDevAttrHostRegisterReadOnlySupported) != 0,

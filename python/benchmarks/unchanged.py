@@ -1,0 +1,168 @@
+"""Measures programs that know nothing of ferry, alone and under `ferry run` and `ferry trace`.
+
+It needs a GPU and the `ferry` command on the PATH, and takes a file in which to keep the trace.
+"""
+
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Times = dict[str, list[float]]
+SAMPLES = 3
+
+
+def random_gibibyte() -> Any:
+    return np.random.default_rng(0).integers(-(2**40), 2**40, 2**27)
+
+
+def timed(times: Times, name: str, work: Callable[[], Any]) -> Any:
+    began = time.perf_counter()
+    result = work()
+    times.setdefault(name, []).append(time.perf_counter() - began)
+    return result
+
+
+def require(right: Any) -> None:
+    if not right:
+        sys.exit("A copy gave wrong bytes.")
+
+
+def train(torch: Any, times: Times) -> None:
+    layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True, device="cuda")
+    model = torch.nn.TransformerEncoder(layer, 4)
+    optimiser = torch.optim.AdamW(model.parameters())
+    batches = torch.randn(8, 32, 128, 512)
+
+    def train_step(batch: Any) -> Any:
+        on_gpu = batch.cuda()
+        optimiser.zero_grad()
+        loss = (model(on_gpu) - on_gpu).square().mean()
+        loss.backward()
+        optimiser.step()
+        return loss.item()
+
+    for _ in range(15):
+        timed(times, "8 training steps", lambda: [train_step(batch) for batch in batches])
+
+
+def with_torch(times: Times) -> None:
+    import torch
+
+    def upload(source: Any) -> Any:
+        arrived = source.to("cuda")
+        torch.cuda.synchronize()
+        return arrived
+
+    def download(source: Any) -> Any:
+        return source.cpu()
+
+    host = torch.from_numpy(random_gibibyte())
+    torch.zeros(1, device="cuda")
+    for _ in range(1 + SAMPLES):
+        gpu = timed(times, "tensor.cuda()", lambda: upload(host))
+        require(torch.equal(timed(times, "tensor.cpu()", lambda: download(gpu)), host))  # noqa: B023
+    shapes = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024)] * 24
+    model = torch.nn.Sequential(*(torch.nn.Linear(*shape) for shape in shapes))
+    weights = [(parameter, parameter.data) for parameter in model.parameters()]
+    for _ in range(1 + SAMPLES):
+        for parameter, on_host in weights:
+            parameter.data = on_host
+        torch.cuda.empty_cache()
+        timed(times, 'model.to("cuda"), 1.2 GB', lambda: upload(model))
+    for parameter, on_host in weights:
+        require(int(parameter.view(torch.int32).sum()) == int(on_host.view(torch.int32).sum()))
+    train(torch, times)
+
+
+def with_others(times: Times) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import cupy
+    import jax
+
+    def upload() -> Any:
+        arrived = cupy.asarray(host)
+        cupy.cuda.runtime.deviceSynchronize()
+        return arrived
+
+    host = random_gibibyte().view(np.int32)
+    for _ in range(1 + SAMPLES):
+        back = timed(times, "CuPy's get", timed(times, "cupy.asarray", upload).get)
+        gpu = timed(times, "jax.device_put", lambda: jax.device_put(host).block_until_ready())
+        from_jax = timed(times, "JAX to NumPy", gpu.__array__)
+    require(np.array_equal(back, host) and np.array_equal(from_jax, host))
+
+
+def output_of(*words: str) -> str:
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def times_of(program: str, *launcher: str) -> Times:
+    times: Times = json.loads(output_of(*launcher, sys.executable, __file__, "--as", program))
+    return times
+
+
+def print_speed_ups(alone: Times, helped: Times) -> None:
+    for name in alone:
+        before, after = (statistics.median(times[name][1:]) for times in (alone, helped))
+        print(f"  {name:<28}{before * 1e3:9.1f} ms {after * 1e3:9.1f} ms {before / after:6.2f} x")
+
+
+def measure_frameworks(trace: pathlib.Path) -> None:
+    print("1 GiB, alone and under ferry run (medians)")
+    alone, helped = times_of("torch"), times_of("torch", "ferry", "run")
+    print_speed_ups(alone, helped)
+    print_speed_ups(times_of("others"), times_of("others", "ferry", "run", "--stats"))
+    steps = "8 training steps"
+    traced = times_of("torch", "ferry", "trace", "--json", str(trace))
+    print("Alone and under ferry trace")
+    print_speed_ups({steps: alone[steps]}, traced)
+    saved = sum(sum(alone[name]) - sum(helped[name]) for name in alone if name != steps)
+    predicted = sum(
+        each["saving"]
+        for each in json.loads(trace.read_text())["trace"]["findings"]
+        if each["id"] == "pageable-copies" and "train" not in each["site"]
+    )
+    print(f"The trace predicted a saving of {predicted:.2f} s, and ferry run saved {saved:.2f} s.")
+
+
+def measure_small_copies(path: pathlib.Path) -> None:
+    """The command's own CUDA calls, on the static runtime, stand for a program's."""
+    medians: dict[bool, Times] = {False: {}, True: {}}
+    for helped in [False, True] * 4:
+        launcher = ["ferry", "run"] if helped else []
+        output_of(*launcher, "ferry", "bench", "latency", "--json", str(path))
+        for row in json.loads(path.read_text())["results"]:
+            medians[helped].setdefault(
+                f"{row['case']} {row['bytes']} {row['direction']}", []
+            ).append(row["median"])
+    alone, under = (
+        statistics.mean(
+            statistics.median(runs) for name, runs in medians[side].items() if "ferry" not in name
+        )
+        for side in (False, True)
+    )
+    print(f"Small and pinned copies take {alone:.2f} us alone, and {under:.2f} us under ferry run.")
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--as"]:
+        times: Times = {}
+        {"torch": with_torch, "others": with_others}[sys.argv[2]](times)
+        print(json.dumps(times))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        measure_small_copies(pathlib.Path(folder, "latency.json"))
+        measure_frameworks(pathlib.Path(sys.argv[1] if sys.argv[1:] else f"{folder}/trace.json"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+// FERRY_STRESS_SECONDS and FERRY_STRESS_SEED make this a long run, or another one.
+#include "support/random_layout.hpp"
+
+#include <ferry/copy.hpp>
+#include <ferry/fill.hpp>
+#include <ferry/pool.hpp>
+
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <iostream>
+#include <thread>
+
+namespace ferry::test {
+namespace {
+
+using clock = std::chrono::steady_clock;
+
+long number_from(const char* variable, long otherwise) {
+  const char* text = std::getenv(variable);
+  return text == nullptr ? otherwise : std::strtol(text, nullptr, 10);
+}
+
+/// One thread's share. The host back end gets the same paths with less data, by `small_engine`.
+class stresser {
+ public:
+  stresser(std::uint64_t seed, const bytes& master, std::atomic<std::size_t>& moved)
+      : random_(seed), master_(master), back_(master.size() / 2), moved_(moved) {}
+
+  void step() {
+    const std::ptrdiff_t choice = between(random_, 0, 999);
+    if (choice == 0) {
+      trim();
+    } else if (choice < 200) {
+      check_random_copy(
+          random_(), places_, [this](const detail::layout& src, const detail::layout& dst) {
+            detail::copy({src}, {dst}, any_stream(), detail::completion::nothing).wait();
+          });
+    } else if (choice < 300) {
+      release_in_flight();
+    } else {
+      chain();
+    }
+  }
+
+ private:
+  cudaStream_t any_stream() {
+    return one_of(random_, std::array{streams_[0].get(), streams_[1].get(), cudaStreamPerThread});
+  }
+
+  detail::buffer allocate(location where, std::ptrdiff_t count, cudaStream_t queue) {
+    const bool ordered =
+        where.kind == memory_kind::device && where.device == 0 && between(random_, 0, 9) > 0;
+    return detail::allocate(
+        where.kind, static_cast<std::size_t>(count),
+        {.device = device_id(where.device), .stream = ordered ? queue : nullptr});
+  }
+
+  /// Rows of the master go through three random memories, each with its own pitch, and back.
+  void chain() {
+    const std::ptrdiff_t most = std::ssize(back_) >> between(random_, 0, 5);
+    const std::ptrdiff_t width =
+        between(random_, 1, most >> between(random_, 0, simulator() != nullptr ? 6 : 16));
+    const std::ptrdiff_t rows = most / width;
+    cudaStream_t queue = any_stream();
+    const std::byte* first = master_.data() + between(random_, 0, std::ssize(back_));
+    view<const std::byte, 2> from(first, {rows, width});
+    std::vector<detail::buffer> held;
+    std::vector<transfer> running;
+    for (int hop = 0; hop < 3; ++hop) {
+      // Mostly the GPU, so that most of the bytes cross the link.
+      const location where = hop != 1 && between(random_, 0, 3) > 0 ? location{memory_kind::device}
+                                                                    : one_of(random_, places_);
+      const std::ptrdiff_t pitch =
+          width + (between(random_, 0, 1) == 0 ? 0 : between(random_, 0, width));
+      held.push_back(allocate(where, rows * pitch, queue));
+      const view<std::byte, 2> to(static_cast<std::byte*>(held.back()->data), {rows, width},
+                                  {pitch, 1});
+      running.push_back(copy_async(from, to, queue));
+      from = to;
+    }
+    const auto count = static_cast<std::size_t>(rows * width);
+    ferry::copy(from, std::span(back_.data(), count), queue);
+    ASSERT_TRUE(same({back_.data(), count}, {first, count})) << rows << " rows of " << width;
+    moved_ += 4 * count;
+  }
+
+  /// Whoever gets this memory next must never see the late fill.
+  void release_in_flight() {
+    cudaStream_t queue = any_stream();
+    const std::ptrdiff_t count = between(random_, 1, std::ssize(back_) / 4);
+    const detail::buffer doomed = allocate({memory_kind::device}, count, queue);
+    fill(std::span(static_cast<char*>(doomed->data), static_cast<std::size_t>(count)), 'x', queue);
+  }
+
+  std::mt19937_64 random_;
+  const bytes& master_;
+  bytes back_;
+  std::atomic<std::size_t>& moved_;
+  std::array<stream, 2> streams_{stream(), stream()};
+  std::vector<location> places_ = all_locations();
+};
+
+std::size_t resident_bytes() {
+  std::size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * static_cast<std::size_t>(getpagesize());
+}
+
+TEST(Stress, ThirtyTwoThreadsLoseNoByteAndNoMemory) {
+  constexpr int rounds = 3;
+  const std::chrono::duration<double> seconds(number_from("FERRY_STRESS_SECONDS", 3));
+  auto seed = static_cast<std::uint64_t>(number_from("FERRY_STRESS_SEED", 1)) * 1000;
+  std::optional<small_engine> shrunk;
+  if (simulator() != nullptr) {
+    shrunk.emplace();
+  }
+  const bytes master = random_bytes(simulator() != nullptr ? 512 * kib : 128 * mib);
+  std::atomic<std::size_t> moved = 0;
+  trim();
+  const pool_stats before = stats();
+  std::vector<std::size_t> resident;
+  std::vector<std::size_t> free_on_gpu;
+  for (int round = 0; round < rounds; ++round) {
+    const auto until = clock::now() + seconds / rounds;
+    std::vector<std::jthread> threads(32);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&, own_seed = ++seed] {
+        for (stresser work(own_seed, master, moved); clock::now() < until && !HasFailure();) {
+          ASSERT_NO_THROW(work.step()) << "seed " << own_seed;
+        }
+      });
+    }
+    threads.clear();
+    trim();
+    EXPECT_EQ(stats().pinned_in_use + stats().pinned_cached, before.pinned_in_use);
+    EXPECT_EQ(stats().device_in_use, before.device_in_use);
+    resident.push_back(resident_bytes());
+    free_on_gpu.push_back(detail::active_backend().free_device_bytes());
+    std::cout << "after " << moved / 1'000'000 << " MB: " << resident.back() / mib
+              << " MiB resident, " << free_on_gpu.back() / mib << " MiB free on the GPU\n";
+  }
+  EXPECT_GT(moved, 0U);
+  // The sanitizers keep what is freed, and other programs may share a real GPU.
+  if (std::string_view(FERRY_SANITIZERS).empty()) {
+    EXPECT_LT(resident.back(), resident.front() + 256 * mib);
+  }
+  EXPECT_TRUE(simulator() == nullptr || free_on_gpu.back() == free_on_gpu.front());
+}
+
+}  // namespace
+}  // namespace ferry::test

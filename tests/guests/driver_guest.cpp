@@ -1,0 +1,356 @@
+// A program on CUDA's driver API. It runs on the real driver and on the stand-in.
+#include "guests/guest.hpp"
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+#include <iterator>
+#include <thread>
+
+// NOLINTBEGIN(readability-identifier-naming): entries that cuda.h declares only under other options
+extern "C" CUresult cuCtxCreate_v2(CUcontext*, unsigned, CUdevice);
+extern "C" CUresult cuMemcpyDtoH_v2_ptds(void*, CUdeviceptr, size_t);
+// NOLINTEND(readability-identifier-naming)
+
+namespace guest {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t size = 3 * mib + 5;
+
+CUcontext start() {
+  static const CUresult started = cuInit(0);
+  must(started);
+  CUcontext context = nullptr;
+  must(cuDevicePrimaryCtxRetain(&context, 0));
+  must(cuCtxSetCurrent(context));
+  return context;
+}
+
+CUdeviceptr allocate(std::size_t count) {
+  CUdeviceptr data = 0;
+  must(cuMemAlloc(&data, count));
+  return data;
+}
+
+CUstream new_stream() {
+  CUstream stream = nullptr;
+  must(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  return stream;
+}
+
+/// In pieces too small for ferry, so that it does not check itself.
+bytes contents_of(CUdeviceptr data, std::size_t count) {
+  must(cuCtxSynchronize());
+  bytes read(count);
+  for (std::size_t at = 0; at < count; at += mib / 2) {
+    must(cuMemcpyDtoH(&read[at], data + at, std::min(mib / 2, count - at)));
+  }
+  return read;
+}
+
+void round_trip(unsigned seed = 1) {
+  const bytes sent = random_bytes(size, seed);
+  bytes back(size);
+  const CUdeviceptr gpu = allocate(size);
+  must(cuMemcpyHtoD(gpu, sent.data(), size));
+  must(cuMemcpyDtoH(back.data(), gpu, size));
+  must(cuMemFree(gpu));
+  expect(back == sent, "a round trip");
+}
+
+CUDA_MEMCPY2D rows_between(bytes& host, CUdeviceptr gpu, bool up, std::size_t width,
+                           std::size_t host_pitch, std::size_t gpu_pitch) {
+  CUDA_MEMCPY2D rows{};
+  rows.WidthInBytes = width;
+  rows.Height = host.size() / host_pitch - 1;
+  rows.srcHost = rows.dstHost = host.data();
+  rows.srcDevice = rows.dstDevice = gpu;
+  (up ? rows.srcMemoryType : rows.dstMemoryType) = CU_MEMORYTYPE_HOST;
+  (up ? rows.dstMemoryType : rows.srcMemoryType) = CU_MEMORYTYPE_DEVICE;
+  (up ? rows.srcPitch : rows.dstPitch) = host_pitch;
+  (up ? rows.dstPitch : rows.srcPitch) = gpu_pitch;
+  return rows;
+}
+
+template <class Function>
+Function* from_library(const char* symbol) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), symbol));
+}
+
+/// As the CUDA runtime does it: even the look-up function is looked up.
+template <class Function>
+Function* from_look_up(const char* name, cuuint64_t flags) {
+  void* found = nullptr;
+  must(from_library<decltype(cuGetProcAddress)>("cuGetProcAddress_v2")("cuGetProcAddress", &found,
+                                                                       12000, 0, nullptr));
+  must(reinterpret_cast<decltype(&cuGetProcAddress)>(found)(name, &found, 12000, flags, nullptr));
+  return reinterpret_cast<Function*>(found);
+}
+
+void entries() {
+  start();
+  const CUdeviceptr gpu = allocate(size);
+  CUstream stream = new_stream();
+  unsigned seed = 0;
+  const auto each_way = [&](const auto& up, const auto& down) {
+    const bytes sent = random_bytes(size, ++seed);
+    bytes back(size);
+    must(up(gpu, sent.data(), size));
+    expect(contents_of(gpu, size) == sent, "an upload");
+    must(down(back.data(), gpu, size));
+    must(cuCtxSynchronize());
+    expect(back == sent, "a download");
+  };
+  using upload = decltype(cuMemcpyHtoD);
+  using download = decltype(cuMemcpyDtoH);
+  each_way(cuMemcpyHtoD, cuMemcpyDtoH);
+  each_way(from_library<upload>("cuMemcpyHtoD_v2"), from_library<download>("cuMemcpyDtoH_v2_ptds"));
+  for (const cuuint64_t flags : {0U, 1U, 2U}) {
+    each_way(from_look_up<upload>("cuMemcpyHtoD", flags),
+             from_look_up<download>("cuMemcpyDtoH", flags));
+  }
+  each_way([&](auto... all) { return cuMemcpyHtoDAsync(all..., stream); },
+           [&](auto... all) { return cuMemcpyDtoHAsync(all..., stream); });
+  const auto unified = [](const void* data) { return reinterpret_cast<CUdeviceptr>(data); };
+  each_way([&](auto dst, auto src, auto count) { return cuMemcpy(dst, unified(src), count); },
+           [&](auto dst, auto src, auto count) {
+             return cuMemcpyAsync(unified(dst), src, count, stream);
+           });
+}
+
+void rows() {
+  start();
+  for (const std::size_t width : {12U, 1000U}) {
+    const std::size_t host_pitch = 2 * width + 1;
+    const std::size_t gpu_pitch = width + 24;
+    bytes host = random_bytes(size);
+    CUDA_MEMCPY2D up = rows_between(host, 0, true, width, host_pitch, gpu_pitch);
+    const std::size_t count = (up.Height + 1) * gpu_pitch;
+    up.dstDevice = allocate(count);
+    up.srcXInBytes = 3;
+    up.dstY = 1;
+    must(cuMemsetD8Async(up.dstDevice, 7, count, nullptr));
+    must(cuMemcpy2DUnaligned(&up));
+    bytes back(size, 9);
+    CUDA_MEMCPY2D down = rows_between(back, up.dstDevice, false, width, host_pitch, gpu_pitch);
+    down.srcY = 1;
+    must(cuMemcpy2DAsync(&down, nullptr));
+    bytes on_gpu(count, 7);
+    bytes on_host(size, 9);
+    for (std::size_t row = 0; row < up.Height; ++row) {
+      std::memcpy(&on_gpu[(row + 1) * gpu_pitch], &host[row * host_pitch + 3], width);
+      std::memcpy(&on_host[row * host_pitch], &host[row * host_pitch + 3], width);
+    }
+    expect(contents_of(up.dstDevice, count) == on_gpu && back == on_host, "rows and their gaps");
+  }
+}
+
+void ordering() {
+  start();
+  const CUdeviceptr gpu = allocate(size);
+  CUstream stream = new_stream();
+  unsigned char value = 0;
+  const auto after_late_write = [&](CUstream on, const auto& download) {
+    must(cuLaunchHostFunc(on, [](void*) { std::this_thread::sleep_for(100ms); }, nullptr));
+    must(cuMemsetD8Async(gpu, ++value, size, on));
+    bytes back(size);
+    must(download(back.data(), gpu, size));
+    must(cuStreamSynchronize(on));
+    expect(back == bytes(size, value), "the order of a stream");
+  };
+  round_trip();
+  after_late_write(CU_STREAM_LEGACY, cuMemcpyDtoH);
+  after_late_write(CU_STREAM_PER_THREAD, cuMemcpyDtoH_v2_ptds);
+  after_late_write(CU_STREAM_PER_THREAD, from_look_up<decltype(cuMemcpyDtoH)>("cuMemcpyDtoH", 2));
+  after_late_write(stream, [&](auto... all) { return cuMemcpyDtoHAsync(all..., stream); });
+}
+
+/// Whether `work` returns while `gated` is held back.
+bool returns_before(CUstream gated, const std::function<void()>& work) {
+  enum state : unsigned char { closed, opened, timed_out };
+  std::atomic<state> gate = closed;
+  must(cuLaunchHostFunc(
+      gated,
+      [](void* data) {
+        auto& held = *static_cast<std::atomic<state>*>(data);
+        for (int waited = 0; waited < 1000 && held == closed; ++waited) {
+          std::this_thread::sleep_for(1ms);
+        }
+        held = timed_out;
+      },
+      &gate));
+  work();
+  const bool in_time = gate.exchange(opened) == closed;
+  must(cuStreamSynchronize(gated));
+  return in_time;
+}
+
+void gates() {
+  start();
+  const bytes sent = random_bytes(16 * mib);
+  const CUdeviceptr gpu = allocate(sent.size());
+  CUstream gated = new_stream();
+  CUstream other = new_stream();
+  note("a first copy passes another stream", returns_before(gated, [&] {
+         must(cuMemcpyHtoDAsync(gpu, sent.data(), sent.size(), other));
+       }));
+  for (const std::size_t count : {mib, 16 * mib}) {
+    note(std::to_string(count) + " bytes are queued without a wait",
+         returns_before(gated, [&] { must(cuMemcpyHtoDAsync(gpu, sent.data(), count, gated)); }));
+  }
+}
+
+void errors() {
+  CUcontext context = start();
+  round_trip();
+  bytes host = random_bytes(4 * mib);
+  const CUdeviceptr gpu = allocate(2 * mib);
+  must(cuMemsetD8Async(gpu, 7, 2 * mib, nullptr));
+  note("past the allocation", cuMemcpyHtoD(gpu, host.data(), 2 * mib + 1));
+  note("to null", cuMemcpyHtoD(0, host.data(), mib));
+  note("to the host", cuMemcpyHtoD(reinterpret_cast<CUdeviceptr>(&host[mib]), host.data(), mib));
+  const CUDA_MEMCPY2D overlapping = rows_between(host, gpu, true, 1024, 2048, 512);
+  note("a short pitch", cuMemcpy2D(&overlapping));
+  must(cuCtxSetCurrent(nullptr));
+  note("no context", cuMemcpyHtoD(gpu, host.data(), mib));
+  must(cuCtxSetCurrent(context));
+  expect(contents_of(gpu, 2 * mib) == bytes(2 * mib, 7), "a refused copy wrote");
+}
+
+void capture() {
+  start();
+  const bytes sent = random_bytes(size);
+  const CUdeviceptr gpu = allocate(size);
+  CUstream captured = new_stream();
+  CUstream other = new_stream();
+  must(cuMemsetD8Async(gpu, 7, size, nullptr));
+  CUgraph graph = nullptr;
+  must(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  note("captured", cuMemcpyHtoDAsync(gpu, sent.data(), size, captured));
+  note("ended", cuStreamEndCapture(captured, &graph));
+  expect(contents_of(gpu, size) == bytes(size, 7), "a captured copy ran");
+  must(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  note("beside a capture", cuMemcpyHtoDAsync(gpu, sent.data(), size, other));
+  note("ended", cuStreamEndCapture(captured, &graph));
+}
+
+void contexts() {
+  start();
+  round_trip();
+  must(cuDevicePrimaryCtxReset(0));
+  start();
+  round_trip();
+  must(cuDevicePrimaryCtxReset(0));
+  for (int turn = 0; turn < 5; ++turn) {
+    CUcontext own = nullptr;
+    must(cuCtxCreate_v2(&own, 0, 0));
+    round_trip();
+    must(cuCtxDestroy(own));
+  }
+}
+
+void threads() {
+  CUcontext context = start();
+  std::vector<std::jthread> all;
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    all.emplace_back([=] {
+      must(cuCtxSetCurrent(context));
+      round_trip(seed);
+    });
+  }
+}
+
+void children() {
+  start();
+  round_trip();
+  const bytes sent(size);
+  const CUdeviceptr gpu = allocate(size);
+  for (const bool execs : {false, true}) {
+    if (fork() == 0) {
+      if (execs) {
+        execl("/proc/self/exe", "guest", "once", nullptr);
+      }
+      _exit(cuMemcpyHtoD(gpu, sent.data(), size));
+    }
+    int status = 0;
+    wait(&status);
+    note(execs ? "after exec" : "after fork", status);
+  }
+  round_trip();
+}
+
+void quiet() {
+  start();
+  bytes host = random_bytes(size);
+  const CUdeviceptr gpu = allocate(size);
+  must(cuMemcpyHtoD(gpu, host.data(), 1000));
+  must(cuMemHostRegister(host.data(), size, 0));
+  must(cuMemcpyHtoD(gpu, host.data(), size));
+  must(cuMemHostUnregister(host.data()));
+  std::ifstream maps("/proc/self/maps");
+  const std::string mapped{std::istreambuf_iterator<char>(maps), {}};
+  note("the engine is loaded", mapped.find("libferry-run") != std::string::npos);
+}
+
+[[gnu::noinline]] void wasteful_calls() {
+  bytes host = random_bytes(4 * mib);
+  const CUdeviceptr gpu = allocate(4 * mib);
+  for (int turn = 0; turn < 200; ++turn) {
+    must(cuMemcpyHtoD(gpu, host.data(), 64));
+  }
+  for (int turn = 0; turn < 5; ++turn) {
+    must(cuMemcpyHtoD(gpu, host.data(), host.size()));
+    must(cuMemHostRegister(host.data(), host.size(), 0));
+    must(cuMemHostUnregister(host.data()));
+    CUdeviceptr brief = 0;
+    must(cuMemAlloc(&brief, mib));
+    must(cuMemFree(brief));
+  }
+  must(cuMemcpyDtoHAsync(host.data(), gpu, host.size(), nullptr));
+  const CUDA_MEMCPY2D narrow = rows_between(host, gpu, true, 8, 32, 8);
+  must(cuMemcpy2DUnaligned(&narrow));
+  for (const bool used : {false, true}) {
+    bytes large(64 * mib);
+    must(cuMemHostRegister(large.data(), large.size(), 0));
+    must(used ? cuMemcpyHtoD(gpu, &large[mib], mib) : CUDA_SUCCESS);
+    must(cuMemHostUnregister(large.data()));
+  }
+}
+
+}  // namespace
+
+int run(int count, char** words) {
+  const auto started = [](void (*work)()) {
+    return [work] {
+      start();
+      work();
+    };
+  };
+  return run_named({{"once", started([] { round_trip(); })},
+                    {"entries", entries},
+                    {"rows", rows},
+                    {"ordering", ordering},
+                    {"gates", gates},
+                    {"errors", errors},
+                    {"capture", capture},
+                    {"contexts", contexts},
+                    {"threads", threads},
+                    {"children", children},
+                    {"quiet", quiet},
+                    {"parent", [] { note("has a parent", getppid() > 0); }},
+                    {"waste", started(wasteful_calls)},
+                    {"die", [] { _exit(3); }}},
+                   count, words);
+}
+
+}  // namespace guest
+
+int main(int count, char** words) { return guest::run(count, words); }

@@ -1,0 +1,102 @@
+// The part of CUPTI that `ferry trace` uses, in the stand-in driver's own library.
+#include "guests/stand_in_profiler.hpp"
+
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <set>
+
+namespace {
+
+CUpti_CallbackFunc subscriber = nullptr;
+CUpti_BuffersCallbackRequestFunc request_buffer = nullptr;
+CUpti_BuffersCallbackCompleteFunc complete_buffer = nullptr;
+std::set<CUpti_CallbackId> enabled;
+std::mutex one_call;
+std::uint32_t last_correlation = 0;
+
+std::uint64_t now() {
+  return static_cast<std::uint64_t>(
+      std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
+}
+
+void report_upload(const cuMemcpyHtoD_v2_params& call, std::uint64_t start) {
+  std::uint8_t* buffer = nullptr;
+  std::size_t bytes = 0;
+  std::size_t most_records = 0;
+  request_buffer(&buffer, &bytes, &most_records);
+  CUpti_ActivityMemcpy5 record{};
+  record.kind = CUPTI_ACTIVITY_KIND_MEMCPY;
+  record.copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD;
+  record.bytes = call.ByteCount;
+  record.start = start;
+  record.end = now();
+  record.correlationId = last_correlation;
+  std::memcpy(buffer, &record, sizeof record);
+  complete_buffer(nullptr, 0, buffer, bytes, sizeof record);
+}
+
+}  // namespace
+
+CUresult ferry::test::profiled(CUpti_CallbackId id, const void* parameters,
+                               const std::function<CUresult()>& call) {
+  if (!enabled.contains(id)) {
+    return call();
+  }
+  const std::scoped_lock lock(one_call);
+  CUresult status = CUDA_SUCCESS;
+  CUpti_CallbackData data{};
+  data.functionParams = parameters;
+  data.functionReturnValue = &status;
+  data.correlationId = ++last_correlation;
+  data.callbackSite = CUPTI_API_ENTER;
+  subscriber(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+  const std::uint64_t start = now();
+  status = call();
+  if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyHtoD_v2) {
+    report_upload(*static_cast<const cuMemcpyHtoD_v2_params*>(parameters), start);
+  }
+  data.callbackSite = CUPTI_API_EXIT;
+  subscriber(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+  return status;
+}
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* /*handle*/, CUpti_CallbackFunc callback,
+                           void* /*user*/) {
+  if (std::getenv("STAND_IN_HAS_SUBSCRIBER") != nullptr) {
+    return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  }
+  subscriber = callback;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiEnableCallback(std::uint32_t /*enable*/, CUpti_SubscriberHandle /*handle*/,
+                                CUpti_CallbackDomain /*domain*/, CUpti_CallbackId id) {
+  enabled.insert(id);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
+                                           CUpti_BuffersCallbackCompleteFunc complete) {
+  request_buffer = request;
+  complete_buffer = complete;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind /*kind*/) { return CUPTI_SUCCESS; }
+CUptiResult cuptiActivityFlushAll(std::uint32_t /*flags*/) { return CUPTI_SUCCESS; }
+
+CUptiResult cuptiActivityGetNextRecord(std::uint8_t* buffer, std::size_t /*bytes*/,
+                                       CUpti_Activity** record) {
+  const bool first = *record == nullptr;
+  *record = reinterpret_cast<CUpti_Activity*>(buffer);
+  return first ? CUPTI_SUCCESS : CUPTI_ERROR_MAX_LIMIT_REACHED;
+}
+
+CUptiResult cuptiGetTimestamp(std::uint64_t* nanoseconds) {
+  *nanoseconds = now();
+  return CUPTI_SUCCESS;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,157 @@
+import csv
+import pathlib
+import re
+import shutil
+
+import pytest
+from command import FERRY, NO_GPU, ON_GPU, ferry, on_gpu, on_host, read, run
+
+CASES = ["pageable", "pinned", "write-combined", "mapped", "ferry"]
+MANAGED_CASES = ["managed", "managed-faults", "managed-prefetch"]
+
+
+def test_info_says_what_is_supported():
+    for word in ["Device 0", "mapped memory", "memory pools", "managed memory", "CPUs"]:
+        assert word in ferry("info").stdout
+
+
+def test_without_a_gpu_it_falls_back_and_says_so():
+    assert "host back end" in ferry("info", env=NO_GPU).stdout
+    assert ferry("info", env=NO_GPU | {"FERRY_BACKEND": "cuda"}, check=False).returncode == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["", "info", "bench", "doctor", "report", "compare", "run", "trace"]
+)
+def test_help_shows_an_example(name):
+    assert re.search(rf"Examples?:\n  ferry {name}", ferry(*name.split(), "--help").stdout)
+
+
+def test_version():
+    assert re.fullmatch(r"ferry \d+\.\d+\.\d+\n", ferry("--version").stdout)
+
+
+def test_every_case_is_reported_each_way():
+    shown = ferry("bench", "--size", "1.5 mb", "--repeat", 3, "--json", "a", "--csv", "b").stdout
+    assert ("a CPU's" in shown) != ON_GPU
+    assert "±" in shown
+    report = read("a")
+    assert (report["schema"], report["backend"]) == (1, "cuda" if ON_GPU else "host")
+    assert report["machine"]["uuid"]
+    for case in CASES + MANAGED_CASES:
+        rows = [each for each in report["results"] if each["case"] == case]
+        assert [each["direction"] for each in rows] == ["up", "down"]
+        for each in rows:
+            if ON_GPU and case in MANAGED_CASES:
+                assert "skipped" in each
+                assert "median" not in each
+                continue
+            assert (each["bytes"], each["samples"], each["unit"]) == (1500000, 3, "GB/s")
+            assert each["verified"] is True
+            assert 0 < each["min"] <= each["median"] <= each["max"]
+            assert each["noisy"] == (each["spread"] >= 0.1)
+    lines = csv.DictReader(pathlib.Path("b").read_text().splitlines())
+    medians = [each.get("median") for each in report["results"]]
+    assert [float(line["median"]) if line["median"] else None for line in lines] == medians
+
+
+@on_host
+def test_all_runs_every_listed_suite_and_verifies_its_bytes():
+    listed = [line.split()[0] for line in ferry("bench", "--list").stdout.splitlines()]
+    ferry("bench", "all", "--size", "20K", "--repeat", 1, "--json", "a")
+    rows = read("a")["results"]
+    assert {each["suite"] for each in rows} == {"doctor", *listed}
+    assert all(each.get("skipped") or each["verified"] for each in rows)
+    assert {each["skipped"] for each in rows if each["suite"] == "hierarchy"} == {"needs a GPU"}
+    assert {each["suite"] for each in rows if "median" in each} >= set(listed) - {"hierarchy"}
+    assert list(pathlib.Path().iterdir()) == [pathlib.Path("a")]
+
+
+@on_gpu
+def test_the_hierarchy_verifies_every_probe():
+    ferry("bench", "hierarchy", "--repeat", 1, "--json", "a")
+    rows = read("a")["results"]
+    assert len(rows) > 100
+    assert all(each["verified"] for each in rows)
+
+
+@on_host
+def test_each_probe_has_the_accesses_that_it_claims(needs):
+    tool = needs(shutil.which("cuobjdump"), "cuobjdump")
+    code = run(tool, "--dump-sass", FERRY).stdout.split("Function : ")
+    reads = r"\b(LDS|LDC|TLD|LDG|LDL|STL|FFMA)\S* [^;]*;"
+    claims = {
+        "streamILNS1_4pathE1E": (r"LDS(\.U)? ", 8),
+        "streamILNS1_4pathE2E": (r"LDC \S+ c\[0x3\]\[R", 8),
+        "streamILNS1_4pathE3E": (r"TLD", 8),
+        "streamILNS1_4pathE4E": (r"LDG\.E\.128\.STRONG\.(SM|CTA)", 8),
+        "streamILNS1_4pathE5E": (r"LDG\.E\.128\.STRONG\.GPU", 8),
+        "streamILNS1_4pathE6E": (r"LDG\.E\.STRONG\.GPU", 8),
+        "streamILNS1_4pathE7E": (r"LDG\.E\.STRONG\.GPU", 8),
+        "multiply_add": (r"FFMA", 128),
+        "chaseILNS1_4pathE1E": (r"LDS(\.U)? ", 32),
+        "chaseILNS1_4pathE2E": (r"LDC \S+ c\[0x3\]\[R", 32),
+        "chaseILNS1_4pathE3E": (r"TLD", 32),
+        "chase_addressesILNS1_4pathE4E": (r"LDG\.E\.64\.STRONG\.(SM|CTA)", 16),
+        "chase_addressesILNS1_4pathE5E": (r"LDG\.E\.64\.STRONG\.GPU", 16),
+    }
+    for name, (access, at_least) in claims.items():
+        kernels = [text for text in code if name in text.partition("\n")[0]]
+        assert kernels, name
+        for text in kernels:
+            # Constant bank 0 holds the kernel's arguments.
+            made = [each[0] for each in re.finditer(reads, text) if "c[0x0]" not in each[0]]
+            assert len(made) >= at_least, name
+            assert all(re.match(access, each) for each in made), name
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "bench"),
+        ("dance", "dance"),
+        ("bench nonsense", "nonsense"),
+        ("bench --size 1,5G", "comma"),
+        ("bench --size=-1", "less than one byte"),
+        ("bench --size 0", "less than one byte"),
+        ("bench --repeat 0", "--repeat"),
+        ("bench --device 99", "device 99 does not exist"),
+        ("doctor --expect-gpus 0", "--expect-gpus"),
+        ("report", "files"),
+        ("run --", "give a command"),
+        ("trace --json", "--json"),
+    ],
+)
+def test_usage_errors_exit_with_two(words, cause):
+    ended = ferry(*words.split(), check=False)
+    assert (ended.returncode, ended.stdout) == (2, "")
+    assert cause in ended.stderr
+
+
+def test_a_failed_run_leaves_the_old_file_whole():
+    pathlib.Path("a").write_text("old")
+    ended = ferry("bench", "--size", "1000T", "--json", "a", check=False)
+    assert (ended.returncode, pathlib.Path("a").read_text()) == (1, "old")
+    assert "smaller --size" in ended.stderr
+
+
+@pytest.mark.parametrize("words", ["bench --json", "bench --csv", "doctor --json"])
+def test_a_path_that_cannot_be_written_is_reported_first(words):
+    ended = ferry(*words.split(), "missing/a", check=False)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert "missing/a" in ended.stderr
+
+
+def test_the_doctor_fails_without_a_gpu():
+    ended = ferry("doctor", "--json", "a", env=NO_GPU, check=False)
+    assert ended.returncode == 1
+    assert "SERIOUS no-gpu" in ended.stdout
+    assert read("a")["doctor"]["findings"][0]["id"] == "no-gpu"
+
+
+@on_gpu
+def test_the_doctor_measures_the_gpu_and_counts_them():
+    assert ferry("doctor", "--expect-gpus", 1000, "--json", "a", check=False).returncode == 1
+    report = read("a")
+    assert report["doctor"]["findings"][0]["id"] == "missing-gpus"
+    assert {"pinned", "ferry", "global"} <= {each["case"] for each in report["results"]}

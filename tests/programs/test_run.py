@@ -1,0 +1,141 @@
+import os
+import pathlib
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from command import BUILD, FERRY, NO_GPU, ferry, on_gpu, on_host, run
+from guests import DRIVER, DRIVER_GUEST, GUESTS, accelerated, tally
+
+LAUNCHERS = [["run", "--"], ["run", "--stats"], ["trace", "--"]]
+each_launcher = pytest.mark.parametrize("launcher", LAUNCHERS, ids=" ".join)
+
+
+def unnoticed(*command, env=DRIVER):
+    """Runs a guest with and without ferry, and returns the statistics."""
+    ended = ferry("run", "--stats", "--", *command, env=env)
+    assert ended.stdout == run(*command, env=env).stdout
+    return ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("scenario", "copies", "passed_on"),
+    [
+        ("entries", 14, "under 1 MiB"),
+        ("rows", 4, None),
+        ("ordering", 6, None),
+        ("gates", 2, "the driver may queue it without waiting"),
+        ("errors", 2, "a CUDA array, a volume, or arguments in doubt"),
+        ("capture", 1, "a stream is being captured"),
+        ("contexts", 14, None),
+        ("threads", 12, None),
+        ("children", 6, None),
+        ("quiet", 0, "pinned already"),
+    ],
+)
+def test_a_driver_program_cannot_tell(scenario, copies, passed_on):
+    stats = unnoticed(DRIVER_GUEST, scenario)
+    assert accelerated(stats) == copies, stats
+    assert passed_on is None or f"passed on: {passed_on}" in tally(stats)
+
+
+@on_gpu
+def test_a_static_runtime_program_cannot_tell():
+    stats = unnoticed(GUESTS / "runtime_guest", "copies", "legacy", "reset", "copies")
+    assert accelerated(stats) == 24, stats
+
+
+@on_gpu
+@pytest.mark.parametrize("framework", ["torch", "cupy", "jax"])
+def test_a_framework_gives_the_same_bits(framework):
+    pytest.importorskip(framework)
+    stats = unnoticed(sys.executable, pathlib.Path(__file__).parent / "frameworks.py", framework)
+    print(stats)
+    assert tally(stats)
+    assert framework != "torch" or accelerated(stats) > 0
+
+
+def test_copies_survive_a_tiny_pinned_budget():
+    assert (
+        accelerated(unnoticed(DRIVER_GUEST, "rows", env=DRIVER | {"FERRY_PINNED_LIMIT": "1"})) == 4
+    )
+
+
+def test_another_preloaded_library_keeps_working():
+    env = DRIVER | {"LD_PRELOAD": str(GUESTS / "libother_preload.so")}
+    assert accelerated(unnoticed(DRIVER_GUEST, "once", "parent", env=env)) == 2
+    seen = ferry("run", DRIVER_GUEST, "once", "parent", env=env).stdout
+    assert (seen.count("saw an upload"), seen.count("saw getppid")) == (1, 1)
+
+
+@on_host
+def test_a_driver_outside_the_global_scope_and_a_nested_run():
+    program = (
+        f"import ctypes; ctypes.CDLL('libcuda.so.1'); import os; os.system('{DRIVER_GUEST} once')"
+    )
+    assert accelerated(unnoticed(FERRY, "run", sys.executable, "-c", program)) == 2
+
+
+@on_host
+def test_it_works_from_a_path_with_a_space():
+    shutil.copytree(BUILD / "lib/ferry", "my tools/lib/ferry")
+    shutil.copytree(BUILD / "bin", "my tools/bin")
+    ended = run("my tools/bin/ferry", "run", "--stats", DRIVER_GUEST, "once", env=DRIVER)
+    assert accelerated(ended.stderr) == 2
+
+
+def test_a_program_without_cuda_gets_no_thread_and_no_other_library():
+    def loaded(*launcher):
+        maps = run(*launcher, "cat", "/proc/self/maps").stdout
+        return {line.rpartition("/")[2] for line in maps.splitlines() if ".so" in line}
+
+    assert loaded(FERRY, "run") - loaded() == {"libferry-preload.so"}
+    status = ferry("run", "cat", "/proc/self/status").stdout
+    assert "Threads:\t1\n" in status
+
+
+@each_launcher
+def test_arguments_streams_and_status_pass_through(launcher):
+    script = 'printf "[%s]" "$@"; cat; echo oops >&2; exit 7'
+    words = ["sh", "-c", script, "sh", "", "a b", "--stats", "--", "--help"]
+    ended = ferry(*launcher, *words, input="in", env=NO_GPU, check=False)
+    assert (ended.returncode, ended.stdout) == (7, "[][a b][--stats][--][--help]in")
+    assert ended.stderr.startswith("oops\n")
+
+
+@each_launcher
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_signals_pass_through(launcher, sent, tmp_path):
+    program = f"""
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [{sent}])
+print("ready", flush=True)
+print(signal.sigwait([{sent}]).name, flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    words = [FERRY, *launcher, sys.executable, "-c", program]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=env) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(sent)
+        assert process.stdout.read() == sent.name + "\n"
+    assert process.returncode == -signal.SIGKILL
+    assert not list(tmp_path.iterdir())
+
+
+@each_launcher
+def test_a_command_that_cannot_start(launcher):
+    pathlib.Path("text").write_text("")
+    for command, status in [("no-such-command", 127), ("./text", 126), ("/", 126)]:
+        ended = ferry(*launcher, command, check=False)
+        assert ended.returncode == status
+        assert ended.stderr.count("\n") == 1
+        assert f"cannot run '{command}'" in ended.stderr
+
+
+def test_a_bad_setting_is_reported_before_the_command_runs():
+    ended = ferry("run", "echo", "ran", env={"FERRY_THREADS": "many"}, check=False)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert "FERRY_THREADS" in ended.stderr

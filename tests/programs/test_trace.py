@@ -1,0 +1,99 @@
+import sys
+
+from command import ON_GPU, ferry, on_host, read
+from guests import DRIVER, DRIVER_GUEST
+
+# The stand-in serves the guest alone; ferry measures its own rates on the back end under test.
+GUEST = ["env", *(f"{name}={value}" for name, value in DRIVER.items())]
+MIB = 2**20
+
+
+def findings(path):
+    totals = {}
+    for each in read(path)["trace"]["findings"]:
+        count, size = totals.get(each["id"], (0, 0))
+        totals[each["id"]] = (count + each["count"], size + each["bytes"])
+    return totals
+
+
+def test_every_kind_of_waste_is_found_at_its_place():
+    words = ["--json", "a", "--timeline", "b", "--", *GUEST, DRIVER_GUEST, "waste"]
+    ended = ferry("trace", *words)
+    assert findings("a") == {
+        "pageable-copies": (6, 24 * MIB),
+        "tiny-copies": (200, 200 * 64),
+        "narrow-rows": (1, 8 * (MIB // 8 - 1)),
+        "blocked-async": (1, 4 * MIB),
+        "repeated-pinning": (5, 20 * MIB),
+        "repeated-allocation": (5, 5 * MIB),
+        "unused-pinned": (1, 64 * MIB),
+    }
+    found = read("a")["trace"]["findings"]
+    assert [each["seconds"] for each in found] == sorted(
+        (f["seconds"] for f in found), reverse=True
+    )
+    for each in found:
+        assert "driver_guest.cpp:" in each["site"]
+        assert "wasteful_calls" in each["site"]
+        assert 0 <= each["saving"] <= each["seconds"]
+        assert each["id"] in ended.stderr
+    assert ("a CPU's" in ended.stderr) != ON_GPU
+    assert any("gpu_seconds" in each for each in read("a")["trace"]["calls"])
+    spans = [each for each in read("b")["traceEvents"] if each["ph"] == "X"]
+    assert {"copy up, pageable", "copy up", "pin", "unpin", "free"} <= {s["name"] for s in spans}
+    assert min(each["ts"] for each in spans) == 0
+    assert all(0 <= each["dur"] < 60e6 for each in spans)
+
+
+def test_children_are_traced_however_they_end():
+    script = f"{DRIVER_GUEST} once; {DRIVER_GUEST} once die; exit 5"
+    assert ferry("trace", "--json", "a", *GUEST, "sh", "-c", script, check=False).returncode == 5
+    assert read("a")["trace"]["processes"] == 2
+    assert findings("a")["pageable-copies"][0] == 4
+
+
+PYTHON_GUEST = """import ctypes, resource
+cuda = ctypes.CDLL("libcuda.so.1")
+context, gpu, host = ctypes.c_void_p(), ctypes.c_void_p(), b"x" * 2**21
+cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
+cuda.cuMemAlloc_v2(ctypes.byref(gpu), ctypes.c_size_t(2**21))
+def upload(size):
+    assert cuda.cuMemcpyHtoD_v2(gpu, host, ctypes.c_size_t(size)) == 0
+upload(2**21)
+"""
+
+
+def test_a_python_line_is_the_site(tmp_path):
+    (tmp_path / "train.py").write_text(PYTHON_GUEST)
+    ferry("trace", "--json", "a", *GUEST, sys.executable, "train.py")
+    [found] = read("a")["trace"]["findings"]
+    assert sys.version_info >= (3, 13) or found["site"].endswith("train.py:7 in upload")
+
+
+@on_host
+def test_a_long_run_keeps_its_memory_and_its_counts():
+    loop = """
+def peak_after(calls):
+    for _ in range(calls):
+        upload(8)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_after(101_000)
+assert peak_after(30_000) - before < 512
+"""
+    words = ["--json", "a", "--timeline", "b", *GUEST, sys.executable, "-c", PYTHON_GUEST + loop]
+    assert "only a process's first 200000 events" in ferry("trace", *words).stderr
+    assert findings("a")["tiny-copies"][0] == 131_000
+
+
+@on_host
+def test_it_says_why_nothing_was_traced():
+    ended = ferry("trace", *GUEST, "STAND_IN_HAS_SUBSCRIBER=1", DRIVER_GUEST, "once")
+    assert "another profiler" in ended.stderr
+    ended = ferry("trace", "echo", "ran", env={"CUDA_INJECTION64_PATH": "/other.so"})
+    assert ended.stdout == "ran\n"
+    assert "another profiler" in ended.stderr
+
+
+def test_a_bad_output_path_stops_it_before_the_command():
+    ended = ferry("trace", "--timeline", "missing/a", "echo", "ran", check=False)
+    assert (ended.returncode, ended.stdout) == (1, "")

@@ -1,0 +1,123 @@
+#include "bench/machine.hpp"
+
+#include "backend/backend.hpp"
+#include "bench/nvml.hpp"
+#include "memory/workers.hpp"
+
+#include <ferry/version.hpp>
+
+#include <fmt/core.h>
+#include <sys/utsname.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+
+namespace ferry::tools {
+namespace {
+
+/// sysfs gives a rate such as "32.0 GT/s PCIe", which doubles with each generation from the third.
+std::optional<pcie_link> link_in_sysfs(const std::string& address, const std::string& which) {
+  const auto read = [&](const char* what) {
+    return std::strtod(detail::pci_attribute(address, which + what).c_str(), nullptr);
+  };
+  const double transfers = read("_link_speed");
+  const double width = read("_link_width");
+  if (transfers <= 0 || width < 1 || width > 32) {
+    return std::nullopt;
+  }
+  return pcie_link{
+      static_cast<int>(std::lround(transfers < 8 ? transfers / 2.5 : std::log2(transfers))),
+      static_cast<int>(width)};
+}
+
+}  // namespace
+
+std::string version() {
+  return fmt::format("{}.{}.{}", FERRY_VERSION_MAJOR, FERRY_VERSION_MINOR, FERRY_VERSION_PATCH);
+}
+
+std::string host_name() {
+  utsname names{};
+  return uname(&names) == 0 ? names.nodename : "unknown";
+}
+
+std::string driver_version(int device) {
+  if (on_host_backend()) {
+    return "none";
+  }
+  const int cuda = detail::active_backend().properties(device).driver_cuda_version;
+  const std::string supports = fmt::format("CUDA {}.{}", cuda / 1000, cuda % 1000 / 10);
+  std::string release;
+  std::ifstream("/sys/module/nvidia/version") >> release;
+  return release.empty() ? supports : fmt::format("{} ({})", release, supports);
+}
+
+link_state read_link(int device) {
+  const std::string& address = detail::active_backend().properties(device).pci_address;
+  link_state state = nvml::link_of(address);
+  if (!state.now || !state.best) {
+    const std::optional<pcie_link> port = link_in_sysfs(address, "../max");
+    state = {link_in_sysfs(address, "current"), link_in_sysfs(address, "max"),
+             port ? std::optional(port->generation) : std::nullopt};
+  }
+  return state;
+}
+
+std::string link_of(int device) {
+  const link_state state = read_link(device);
+  if (!state.now) {
+    return "";
+  }
+  const std::string now = state.now->name();
+  return !state.best || state.best->name() == now
+             ? now
+             : fmt::format("{} now, {} at most", now, state.best->name());
+}
+
+std::optional<std::string> huge_page_mode() {
+  // The file lists the modes, with the one in force in brackets.
+  std::ifstream modes("/sys/kernel/mm/transparent_hugepage/enabled");
+  for (std::string mode; modes >> mode;) {
+    if (mode.front() == '[') {
+      return mode.substr(1, mode.size() - 2);
+    }
+  }
+  return std::nullopt;
+}
+
+machine_identity identify(int device) {
+  const detail::device_properties& card = detail::active_backend().properties(device);
+  return {.host = host_name(),
+          .gpu = card.name,
+          .uuid = card.uuid,
+          .pci_address = card.pci_address,
+          .driver = driver_version(device),
+          .link = link_of(device),
+          .cpu = detail::cpu_model(),
+          .cpus = detail::usable_cpus(detail::count_cpus()),
+          .threads = detail::workers_for(device).threads(),
+          .device = device,
+          .rank = {}};
+}
+
+result_file start_results(int device) {
+  result_file made;
+  made.backend = on_host_backend() ? "host" : "cuda";
+  made.version = version();
+  made.build = FERRY_BUILD_TYPE;
+  made.machine = identify(device);
+  if (on_host_backend()) {
+    made.note = cpu_figures_note;
+  }
+  return made;
+}
+
+bool on_host_backend() { return detail::active_backend().kind() == detail::backend_kind::host; }
+
+std::string hardware_note(int device) {
+  return on_host_backend() ? std::string(cpu_figures_note)
+                           : detail::active_backend().properties(device).name;
+}
+
+}  // namespace ferry::tools

@@ -1,0 +1,142 @@
+#include "cli/child.hpp"
+
+#include "system/descriptor.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+namespace ferry::tools {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail(std::string_view what) {
+  throw error(fmt::format("ferry: cannot {}: {}", what, std::strerror(errno)));
+}
+
+/// Those that stop a job are left out, so that this process stops with it.
+sigset_t forwarded_signals() {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (const int kept : {SIGTSTP, SIGTTIN, SIGTTOU}) {
+    sigdelset(&signals, kept);
+  }
+  return signals;
+}
+
+int wait_forwarding(pid_t child, const sigset_t& signals) {
+  int status = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    siginfo_t sent{};
+    const int number = sigwaitinfo(&signals, &sent);
+    // What the terminal sends has reached the whole group already.
+    const bool from_process = sent.si_code <= 0 && sent.si_pid != child;
+    if (number > 0 && number != SIGCHLD &&
+        (from_process || (number == SIGHUP && getsid(0) == getpid()))) {
+      kill(child, number);
+    }
+  }
+  return status;
+}
+
+}  // namespace
+
+std::optional<fs::path> own_library(const char* name) {
+  const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
+  for (const char* relative : {FERRY_PRIVATE_LIBRARIES, "../lib/ferry"}) {
+    if (const fs::path library = (folder / relative / name).lexically_normal();
+        fs::exists(library)) {
+      return library;
+    }
+  }
+  return std::nullopt;
+}
+
+int become(command_line command, const variables& added) {
+  for (const auto& [name, value] : added) {
+    setenv(name.c_str(), value.c_str(), 1);
+  }
+  execvp(command[0], command);
+  const bool missing = errno == ENOENT || errno == ENOTDIR;
+  fmt::print(stderr, "ferry: cannot run '{}': {}\n", command[0],
+             missing ? "command not found; check its name and PATH" : std::strerror(errno));
+  return missing ? 127 : 126;
+}
+
+int ending::pass_on() const {
+  if (WIFSIGNALED(status)) {
+    static_cast<void>(std::fflush(nullptr));
+    // The command's core file is the one to keep.
+    const rlimit none{};
+    setrlimit(RLIMIT_CORE, &none);
+    sigset_t only;
+    sigemptyset(&only);
+    sigaddset(&only, WTERMSIG(status));
+    sigprocmask(SIG_UNBLOCK, &only, nullptr);
+    static_cast<void>(std::signal(WTERMSIG(status), SIG_DFL));
+    static_cast<void>(std::raise(WTERMSIG(status)));
+    return 128 + WTERMSIG(status);
+  }
+  return WEXITSTATUS(status);
+}
+
+ending supervise(command_line command, const variables& added) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    fail("make a pipe");
+  }
+  const detail::descriptor failures(ends[0]);
+  const sigset_t signals = forwarded_signals();
+  sigset_t mask;
+  sigprocmask(SIG_BLOCK, &signals, &mask);
+  const auto on_child = std::signal(SIGCHLD, SIG_DFL);
+  const pid_t child = fork();
+  if (child == 0) {
+    // SIGKILL cannot be forwarded.
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    static_cast<void>(std::signal(SIGCHLD, on_child));
+    sigprocmask(SIG_SETMASK, &mask, nullptr);
+    const auto status = static_cast<unsigned char>(become(command, added));
+    _exit(write(ends[1], &status, 1) == 1 ? status : exit_failure);
+  }
+  if (child < 0) {
+    fail("start a process");
+  }
+  close(ends[1]);
+  char failure = 0;
+  const bool started = read(failures.get(), &failure, 1) == 0;
+  const int status = wait_forwarding(child, signals);
+  // One that came with the command's end must not cut the summary short.
+  for (constexpr timespec now{}; sigtimedwait(&signals, nullptr, &now) > 0;) {
+  }
+  sigprocmask(SIG_SETMASK, &mask, nullptr);
+  return {status, started};
+}
+
+temporary_folder::temporary_folder() {
+  const char* chosen = std::getenv("TMPDIR");
+  const fs::path parent = fs::absolute(chosen != nullptr && *chosen != '\0' ? chosen : "/tmp");
+  std::string name = parent / "ferry-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) {
+    fail(fmt::format("make a folder in '{}', which TMPDIR chooses", parent.string()));
+  }
+  path_ = name;
+}
+
+temporary_folder::~temporary_folder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+}  // namespace ferry::tools

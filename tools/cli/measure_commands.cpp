@@ -1,0 +1,145 @@
+// ferry bench and ferry doctor.
+#include "backend/context.hpp"
+#include "bench/machine.hpp"
+#include "bench/suites.hpp"
+#include "cli/job.hpp"
+#include "doctor/survey.hpp"
+#include "results/figures.hpp"
+#include "system/byte_size.hpp"
+
+#include <ferry/device.hpp>
+#include <ferry/pool.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+
+namespace ferry::tools {
+namespace {
+
+template <class Check>
+auto as_usage(Check&& check) {
+  try {
+    return check();
+  } catch (const invalid_argument& failure) {
+    throw usage_error(failure.what());
+  }
+}
+
+int chosen_device(std::optional<int> asked) {
+  const int count = detail::active_backend().device_count();
+  const int device = asked.value_or(place_in_job().value_or(job_place{}).local_rank % count);
+  as_usage([device] { detail::require_device(device); });
+  return device;
+}
+
+/// Every visible one, or a rank's share of them.
+std::vector<int> devices_to_examine(std::optional<int> asked) {
+  if (on_host_backend() && !detail::current_settings().backend) {
+    return {};
+  }
+  std::vector<int> devices{chosen_device(asked)};
+  const int step = place_in_job() ? detail::current_settings().local_ranks : 1;
+  while (!asked && devices.back() + step < device_count()) {
+    devices.push_back(devices.back() + step);
+  }
+  return devices;
+}
+
+void print_notices() {
+  if (std::string_view(FERRY_BUILD_TYPE) != "Release" ||
+      !std::string_view(FERRY_SANITIZERS).empty()) {
+    fmt::print(
+        stderr,
+        "ferry: warning: this is not a plain Release build, so its figures understate ferry\n");
+  }
+  if (on_host_backend()) {
+    fmt::print(stderr,
+               "ferry: no GPU is in use, so this runs on the host back end, with less data and "
+               "fewer samples; the figures are a CPU's\n");
+  }
+}
+
+/// One of many is skipped where the machine has no room for it.
+void run_suite(const suite& chosen, const bench_options& options, bool one_of_many,
+               result_file& file) {
+  const auto start = std::chrono::steady_clock::now();
+  bench_run run(std::string(chosen.name), options);
+  const auto skip = [&](const error& failure) {
+    if (!one_of_many) {
+      throw;
+    }
+    run.skip("the rest", failure.what());
+  };
+  try {
+    chosen.measure(run);
+  } catch (const out_of_memory& failure) {
+    skip(failure);
+  } catch (const file_error& failure) {
+    skip(failure);
+  }
+  std::ranges::move(run.rows(), std::back_inserter(file.results));
+  if (one_of_many) {
+    trim();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    static_cast<void>(std::fflush(stdout));
+    fmt::print(stderr, "ferry: {} took {:.1f} s\n", chosen.name, taken.count());
+  }
+}
+
+}  // namespace
+
+int bench_command(bench_arguments arguments) {
+  if (arguments.list) {
+    for (const suite& each : all_suites()) {
+      fmt::print("{:<11}{}\n", each.name, each.summary);
+    }
+    return 0;
+  }
+  bench_options& options = arguments.options;
+  if (const std::optional<std::string> size = arguments.size) {
+    options.size = as_usage([&] { return detail::parse_byte_size(*size, "ferry bench: --size"); });
+  }
+  options.device = chosen_device(arguments.device);
+  const output_paths paths = prepare_outputs(arguments.outputs);
+  print_notices();
+  result_file file = start_results(options.device);
+  const bool all = arguments.suite == "all";
+  if (all) {
+    examine({&options.device, 1}, std::nullopt, file);
+  }
+  detail::active_backend().set_device(options.device);
+  for (const suite& each : all_suites()) {
+    if (all || each.name == arguments.suite) {
+      run_suite(each, options, all, file);
+    }
+  }
+  // Again, now that the link is awake.
+  file.machine = identify(options.device);
+  write_outputs(paths, file);
+  if (const auto wrong = std::ranges::find_if(file.results, &row::wrong);
+      wrong != file.results.end()) {
+    throw error(fmt::format("ferry bench: '{}' gave wrong bytes, so its figure means nothing",
+                            label_of(*wrong)));
+  }
+  return 0;
+}
+
+int doctor_command(const doctor_arguments& arguments) {
+  const std::vector<int> devices = devices_to_examine(arguments.device);
+  const output_paths paths = prepare_outputs(arguments.outputs);
+  const int first = devices.empty() ? 0 : devices.front();
+  result_file file = start_results(first);
+  examine(devices, arguments.expected_gpus, file);
+  file.machine = identify(first);
+  if (devices.size() > 1) {
+    std::ranges::transform(devices, std::back_inserter(file.gpus.emplace()), identify);
+  }
+  write_outputs(paths, file);
+  return file.doctor && std::ranges::any_of(file.doctor->findings, &finding::serious) ? exit_failure
+                                                                                      : 0;
+}
+
+}  // namespace ferry::tools

@@ -1,0 +1,82 @@
+// ferry report and ferry compare.
+#include "cli/commands.hpp"
+#include "report/compare.hpp"
+#include "report/host_list.hpp"
+#include "report/page.hpp"
+#include "results/csv.hpp"
+#include "results/figures.hpp"
+#include "results/json_io.hpp"
+#include "results/text_file.hpp"
+#include "system/atomic_file.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace ferry::tools {
+namespace {
+
+void require_output(const std::optional<std::string>& path, std::span<const std::string> inputs) {
+  if (!path) {
+    return;
+  }
+  for (const std::string& input : inputs) {
+    if (std::error_code missing; std::filesystem::equivalent(*path, input, missing)) {
+      throw usage_error(fmt::format("ferry: '{}' is also an input; write to another file", *path));
+    }
+  }
+  detail::atomic_file::require_writable(*path);
+}
+
+std::vector<std::string> expected_hosts(const report_arguments& arguments) {
+  try {
+    std::vector<std::string> hosts = parse_hosts(arguments.hosts.value_or(""));
+    if (arguments.hostfile) {
+      std::ranges::move(read_hosts(*arguments.hostfile), std::back_inserter(hosts));
+    }
+    return hosts;
+  } catch (const invalid_argument& failure) {
+    throw usage_error(failure.what());
+  }
+}
+
+}  // namespace
+
+int report_command(const report_arguments& arguments) {
+  require_output(arguments.page, arguments.files);
+  require_output(arguments.csv, arguments.files);
+  const std::vector<std::string> hosts = expected_hosts(arguments);
+  std::vector<result_file> files;
+  std::ranges::transform(arguments.files, std::back_inserter(files), read_results);
+  const cluster_view cluster = survey_cluster(files, hosts);
+  const verdict reached = reach_verdict(files, cluster);
+  if (arguments.page) {
+    write_text(*arguments.page, report_page(files, cluster, reached));
+  }
+  if (arguments.csv) {
+    write_text(*arguments.csv, to_csv(files));
+  }
+  fmt::print("{}\n", reached.headline);
+  for (const std::string& point : reached.points) {
+    fmt::print("- {}\n", printable(point));
+  }
+  return 0;
+}
+
+int compare_command(const compare_arguments& arguments) {
+  require_output(arguments.csv, std::array{arguments.before, arguments.after});
+  const result_file before = read_results(arguments.before);
+  const result_file after = read_results(arguments.after);
+  const comparison_of_runs found = compare(before, after, arguments.threshold_percent / 100);
+  if (arguments.csv) {
+    write_text(*arguments.csv, found.csv());
+  }
+  const auto hardware = [](const result_file& file) {
+    return file.on_cpu() ? std::string(cpu_figures_note) : printable(file.machine.gpu);
+  };
+  fmt::print("Before: {} ({})\nAfter:  {} ({})\n{}", before.path, hardware(before), after.path,
+             hardware(after), found.text());
+  return arguments.fail_on_regression && found.has_regression() ? exit_failure : 0;
+}
+
+}  // namespace ferry::tools

@@ -1,0 +1,138 @@
+#include "bench/machine.hpp"
+#include "cli/child.hpp"
+#include "cli/job.hpp"
+#include "results/figures.hpp"
+#include "system/byte_size.hpp"
+#include "trace/calibration.hpp"
+#include "trace/collect.hpp"
+#include "trace/cupti_library.hpp"
+#include "trace/findings.hpp"
+#include "trace/recording.hpp"
+
+#include <fmt/core.h>
+
+#include <chrono>
+#include <cstdlib>
+
+namespace ferry::tools {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* injection_variable = "CUDA_INJECTION64_PATH";
+
+/// In a toolkit, or in NVIDIA's wheel beside ferry's. For programs that bring none of their own.
+std::optional<fs::path> find_cupti(const fs::path& own_folder) {
+  std::vector<fs::path> roots;
+  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
+    if (const char* root = std::getenv(variable)) {
+      roots.emplace_back(root);
+    }
+  }
+  const fs::path wheels = own_folder / "../../../nvidia";
+  roots.insert(roots.end(),
+               {wheels / "cu13", wheels / "cuda_cupti", FERRY_TOOLKIT, "/usr/local/cuda"});
+  for (const fs::path& root : roots) {
+    for (const char* folder : {"lib64", "lib", "extras/CUPTI/lib64"}) {
+      if (std::error_code ignored; fs::exists(root / folder / cupti_name(), ignored)) {
+        return fs::absolute(root / folder / cupti_name());
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// What makes CUDA load the tracer. Nothing if `run` gets a reason why it cannot.
+variables injecting(const fs::path& recordings, traced_run& run) {
+  const std::optional<fs::path> library = own_library(trace_library);
+  if (const char* other = std::getenv(injection_variable); other != nullptr && *other != '\0') {
+    run.problem = fmt::format("Nothing was traced: another profiler is attached, through {}.",
+                              injection_variable);
+    return {};
+  }
+  if (!library) {
+    run.problem =
+        "Nothing was traced: this ferry was built without CUPTI; install the toolkit's, and build "
+        "it again.";
+    return {};
+  }
+  variables added{{injection_variable, *library}, {recording_variable, recordings}};
+  if (const std::optional<fs::path> cupti = find_cupti(library->parent_path())) {
+    added.emplace_back(cupti_variable, *cupti);
+  }
+  return added;
+}
+
+void print_summary(const traced_run& run, bool rates_of_cpu) {
+  constexpr std::size_t most_shown = 10;
+  fmt::print(stderr, "\nferry trace: {} finding(s) in {}, from {} process(es) that used CUDA\n",
+             run.findings.size(), format_seconds(run.seconds), run.processes);
+  if (run.problem) {
+    fmt::print(stderr, "{}\n", *run.problem);
+  }
+  if (rates_of_cpu) {
+    fmt::print(stderr, "The savings come from the {}\n", cpu_figures_note);
+  }
+  for (std::size_t index = 0; index < std::min(run.findings.size(), most_shown); ++index) {
+    const waste& each = run.findings[index];
+    fmt::print(stderr, "\n{:>2}. {}: {}, expected saving {}\n    {} {}, {}\n    at {}\n    {}\n",
+               index + 1, each.id, format_seconds(each.seconds),
+               each.saving ? format_seconds(*each.saving) : "unknown", each.count, each.what,
+               detail::format_byte_size(each.bytes), printable(each.site), each.remedy);
+  }
+  if (run.findings.size() > most_shown) {
+    fmt::print(stderr, "\n--json has the other {}.\n", run.findings.size() - most_shown);
+  }
+}
+
+void report(traced_run run, const std::optional<std::string>& json) {
+  std::vector<row> rates;
+  try {
+    rates = needs_rates(run.calls) ? calibrate() : rates;
+  } catch (const error& failure) {
+    fmt::print(stderr, "ferry trace: cannot measure what a faster copy would save: {}\n",
+               failure.what());
+  }
+  run.findings = find_waste(run.calls, rates);
+  print_summary(run, !rates.empty() && on_host_backend());
+  if (json) {
+    result_file file = start_results(0);
+    file.results = std::move(rates);
+    file.trace = std::move(run);
+    write_outputs({json, {}}, std::move(file));
+  }
+}
+
+ending trace(command_line command, const trace_arguments& paths) {
+  traced_run run;
+  for (command_line word = command; *word != nullptr; ++word) {
+    (run.command += word == command ? "" : " ") += *word;
+  }
+  ending ended{};
+  {
+    const temporary_folder recordings;
+    const variables added = injecting(recordings.path(), run);
+    const auto start = std::chrono::steady_clock::now();
+    ended = supervise(command, added);
+    run.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    if (!ended.started) {
+      return ended;
+    }
+    collect(recordings.path(), paths.timeline, run);
+    if (!run.problem && run.processes == 0 && added.back().first != cupti_variable &&
+        open_cupti(nullptr) == nullptr) {
+      run.problem = fmt::format("CUPTI was not found; put {} on LD_LIBRARY_PATH.", cupti_name());
+    }
+  }
+  report(std::move(run), paths.json);
+  return ended;
+}
+
+}  // namespace
+
+int trace_command(command_line command, const trace_arguments& arguments) {
+  return trace(command, {prepare_output(arguments.json), prepare_output(arguments.timeline)})
+      .pass_on();
+}
+
+}  // namespace ferry::tools

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "bench/nvml.hpp"
+#include "bench/pcie.hpp"
+#include "system/topology.hpp"
+
+#include <optional>
+#include <string>
+#include <vector>
+
+// A machine as the doctor sees it. What is missing could not be read. Rates are in GB/s.
+namespace ferry::tools {
+
+struct gpu_facts {
+  int device = 0;
+  std::string name = {};
+  /// What stopped the measurements, unless that was a lack of memory.
+  std::optional<std::string> failure = {};
+  link_state link = {};
+  /// Before the doctor's own work.
+  nvml::gpu_load others = {};
+  std::optional<int> allowed_cpus_near = {};
+  std::optional<double> pinned_up = {}, pinned_down = {}, ferry_up = {}, ferry_down = {};
+  std::optional<double> memory_rate = {}, rated_memory_rate = {};
+};
+
+struct machine_facts {
+  int visible_gpus = 0;
+  std::optional<int> expected_gpus = {};
+  /// Those that this process checked.
+  std::vector<gpu_facts> gpus = {};
+  detail::cpu_census cpus = {};
+  std::size_t numa_nodes = 1;
+  /// Of a copy within host memory, by all of ferry's threads.
+  std::optional<double> host_copy_rate = {};
+  std::optional<std::string> huge_page_mode = {};
+};
+
+}  // namespace ferry::tools

@@ -1,0 +1,129 @@
+#include "run/dispatch.hpp"
+
+#include "driver/loaded_driver.hpp"
+#include "run/protocol.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+namespace ferry::tools {
+namespace {
+
+using detail::memory_kind;
+
+__attribute__((tls_model("initial-exec"))) thread_local bool inside = false;
+
+std::atomic<decltype(&ferry_run_copy)> engine_copy = nullptr;
+std::atomic<decltype(&ferry_run_forget)> engine_forget = nullptr;
+tally* shared_tally = nullptr;
+
+void load_engine() {
+  Dl_info self{};
+  if (dladdr(reinterpret_cast<void*>(&load_engine), &self) == 0) {
+    return;
+  }
+  const char* slash = std::strrchr(self.dli_fname, '/');
+  const int folder_length = slash == nullptr ? 0 : static_cast<int>(slash + 1 - self.dli_fname);
+  std::array<char, PATH_MAX> path{};
+  static_cast<void>(std::snprintf(path.data(), path.size(), "%.*s%s", folder_length, self.dli_fname,
+                                  engine_library));
+  void* library = dlopen(path.data(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    dlerror();
+    return;
+  }
+  // A child has the engine's locks as they were, and none of its threads.
+  pthread_atfork(nullptr, nullptr, [] {
+    engine_copy = nullptr;
+    engine_forget = nullptr;
+  });
+  engine_forget = reinterpret_cast<decltype(&ferry_run_forget)>(dlsym(library, "ferry_run_forget"));
+  engine_copy = reinterpret_cast<decltype(&ferry_run_copy)>(dlsym(library, "ferry_run_copy"));
+}
+
+void map_tally() {
+  const char* path = std::getenv(tally_variable);
+  if (const int file = path == nullptr ? -1 : open(path, O_RDWR | O_CLOEXEC); file >= 0) {
+    void* mapping = mmap(nullptr, sizeof(tally), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    shared_tally = mapping == MAP_FAILED ? nullptr : static_cast<tally*>(mapping);
+    close(file);
+  }
+}
+
+void count(outcome result, std::size_t bytes) {
+  static pthread_once_t mapped = PTHREAD_ONCE_INIT;
+  pthread_once(&mapped, map_tally);
+  if (shared_tally != nullptr) {
+    tally::counts& counts = shared_tally->of[static_cast<std::size_t>(result)];
+    counts.calls.fetch_add(1, std::memory_order_relaxed);
+    counts.bytes.fetch_add(bytes, std::memory_order_relaxed);
+  }
+}
+
+outcome try_large(const copy_call& call) {
+  if (!call.plain || call.src.data == nullptr || call.dst.data == nullptr) {
+    return outcome::unusual;
+  }
+  const std::optional<detail::pointer_info> src = locate_in_driver(call.src.data);
+  const std::optional<detail::pointer_info> dst = locate_in_driver(call.dst.data);
+  if (!src || !dst) {
+    return outcome::failed;
+  }
+  if (src->kind == memory_kind::managed || dst->kind == memory_kind::managed) {
+    return outcome::managed;
+  }
+  const bool up = dst->kind == memory_kind::device;
+  if (up == (src->kind == memory_kind::device)) {
+    return outcome::same_side;
+  }
+  if ((up ? src : dst)->kind == memory_kind::pinned) {
+    return outcome::pinned;
+  }
+  if ((up ? call.src : call.dst).type == CU_MEMORYTYPE_DEVICE ||
+      (up ? call.dst : call.src).type == CU_MEMORYTYPE_HOST) {
+    return outcome::unusual;
+  }
+  static pthread_once_t loaded = PTHREAD_ONCE_INIT;
+  pthread_once(&loaded, load_engine);
+  const auto copy = engine_copy.load();
+  return copy == nullptr ? outcome::no_engine : copy(&call, up);
+}
+
+}  // namespace
+
+bool try_to_accelerate(copy_call call, bool per_thread) noexcept {
+  if (inside) {
+    return false;
+  }
+  const int program_errno = errno;
+  outcome result = outcome::small;
+  if (call.bytes() >= smallest_accelerated) {
+    if (call.stream == nullptr) {
+      call.stream = per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+    }
+    inside = true;
+    result = try_large(call);
+    inside = false;
+  }
+  count(result, call.bytes());
+  errno = program_errno;
+  return result == outcome::accelerated_up || result == outcome::accelerated_down;
+}
+
+void forget_context(CUcontext destroyed) noexcept {
+  if (const auto forget = engine_forget.load()) {
+    forget(destroyed);
+  }
+}
+
+bool inside_ferry() noexcept { return inside; }
+
+}  // namespace ferry::tools

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "driver/copy_call.hpp"
+
+// The preloaded library's decisions. It is in every process of a run, so it has no constructor,
+// uses no C++ runtime, and does nothing until a copy comes.
+namespace ferry::tools {
+
+/// Whether ferry has made the copy. If not, the driver must.
+[[nodiscard]] bool try_to_accelerate(copy_call call, bool per_thread) noexcept;
+
+void forget_context(CUcontext destroyed) noexcept;
+
+/// Whether this thread is inside ferry, whose own calls are never intercepted.
+[[nodiscard]] bool inside_ferry() noexcept;
+
+}  // namespace ferry::tools

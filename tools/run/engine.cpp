@@ -1,0 +1,143 @@
+// Sends another program's copy through ferry's staging, with the driver's ordering.
+#include "backend/handles.hpp"
+#include "engine/cpu_copy.hpp"
+#include "engine/log.hpp"
+#include "engine/staging.hpp"
+#include "memory/workers.hpp"
+#include "run/guest_backend.hpp"
+#include "run/protocol.hpp"
+#include "system/backoff.hpp"
+#include "system/byte_size.hpp"
+#include "system/process.hpp"
+
+namespace ferry::tools {
+namespace {
+
+using detail::memory_kind;
+using detail::piece;
+using detail::side;
+
+/// The driver has room to take a smaller upload without waiting for its stream, and a program may
+/// count on that: it may open the stream's gate only after the call.
+constexpr std::size_t smallest_upload_that_waits = 16 * detail::mib;
+constexpr std::chrono::microseconds idle_stream_latency{200};
+
+/// Device memory by DMA alone. A kernel would have to be loaded, which waits for the whole GPU.
+class dma_end final : public detail::device_end {
+ public:
+  explicit dma_end(detail::leg memory) : memory_(std::move(memory)) {}
+
+  [[nodiscard]] bool takes_any_wire() const noexcept override { return true; }
+
+  void enqueue(detail::byte_range range, std::byte* wire, cudaStream_t stream) const override {
+    memory_.for_each_piece(range, wire, [stream](const piece& part) {
+      if (part.strided == nullptr) {
+        guest_backend::get().copy(part.src, part.dst, static_cast<std::size_t>(part.bytes), stream);
+      } else {
+        guest_backend::get().copy_rows(part, stream);
+      }
+    });
+  }
+
+ private:
+  detail::leg memory_;
+};
+
+/// Otherwise ferry's waits would spoil a capture on another thread.
+class capture_tolerance {
+ public:
+  capture_tolerance() { guest_backend::get().exchange_capture_mode(mode_); }
+  capture_tolerance(const capture_tolerance&) = delete;
+  capture_tolerance& operator=(const capture_tolerance&) = delete;
+  ~capture_tolerance() { guest_backend::get().exchange_capture_mode(mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+/// Whether each side ends in the memory in which it starts.
+bool within_bounds(const copy_call& call, bool up) {
+  guest_backend& gpu = guest_backend::get();
+  const copy_side& host = up ? call.src : call.dst;
+  const copy_side& device = up ? call.dst : call.src;
+  const detail::pointer_info block = gpu.locate(device.data);
+  const auto before = static_cast<std::size_t>(device.data - block.begin);
+  return before < block.bytes && call.span(device) <= block.bytes - before &&
+         gpu.locate(device.data + call.span(device) - 1).kind == memory_kind::device &&
+         gpu.locate(host.data + call.span(host) - 1).kind == memory_kind::pageable;
+}
+
+/// An event, unlike a wait for the stream, follows the legacy stream's rules as a copy does.
+bool wait_for_earlier_work(const copy_call& call, bool up) {
+  guest_backend& gpu = guest_backend::get();
+  const detail::owned_event earlier;
+  gpu.record(earlier.get(), call.stream);
+  if (!up || !call.asynchronous || call.bytes() >= smallest_upload_that_waits) {
+    gpu.synchronize(earlier.get());
+    return true;
+  }
+  for (detail::backoff wait; !gpu.done(earlier.get()); wait.pause()) {
+    if (wait.waited() > idle_stream_latency) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void move_bytes(const copy_call& call, bool up) {
+  const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
+  detail::shape rows{.run = number(call.width)};
+  rows.push({number(call.rows), number(call.src.pitch), number(call.dst.pitch)});
+  const std::array all{
+      piece{call.src.data, call.dst.data, number(call.bytes()), call.has_gaps() ? &rows : nullptr}};
+  if (detail::logging()) {
+    detail::log_route(up ? "staged up" : "staged down", up ? "pageable" : "device",
+                      up ? "device" : "pageable", all);
+  }
+  if (!up) {
+    detail::prefault_destinations(all, guest_backend::get().current_device());
+  }
+  const side host = up ? side::src : side::dst;
+  stage(up ? detail::direction::up : detail::direction::down,
+        detail::host_memory_end({all, host, host, true}),
+        dma_end({all, up ? side::dst : side::src, host, true}), all.front().bytes);
+}
+
+outcome accelerate(const copy_call& call, bool up) {
+  if (detail::past_cleanup()) {
+    return outcome::no_engine;
+  }
+  guest_backend& gpu = guest_backend::get();
+  const capture_tolerance tolerant;
+  if (!gpu.enter_current_context() || !gpu.owns((up ? call.dst : call.src).data)) {
+    return outcome::other_context;
+  }
+  if (gpu.is_capturing(call.stream)) {
+    return outcome::captured;
+  }
+  if (!within_bounds(call, up)) {
+    return outcome::unusual;
+  }
+  if (!up && detail::workers_for(gpu.current_device()).threads() == 1) {
+    return outcome::one_cpu;
+  }
+  if (!wait_for_earlier_work(call, up)) {
+    return outcome::busy_stream;
+  }
+  move_bytes(call, up);
+  return up ? outcome::accelerated_up : outcome::accelerated_down;
+}
+
+}  // namespace
+}  // namespace ferry::tools
+
+ferry::tools::outcome ferry_run_copy(const ferry::tools::copy_call* call, bool up) noexcept {
+  // The source is intact after any failure, so the driver can start the copy again.
+  ferry::tools::outcome result = ferry::tools::outcome::failed;
+  ferry::detail::attempt([&] { result = ferry::tools::accelerate(*call, up); });
+  return result;
+}
+
+void ferry_run_forget(CUcontext destroyed) noexcept {
+  ferry::detail::attempt([&] { ferry::tools::guest_backend::get().forget(destroyed); });
+}

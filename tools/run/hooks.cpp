@@ -1,0 +1,246 @@
+// Stands between a program and the driver on each of the three ways to an entry: the dynamic
+// linker, `dlsym` and `cuGetProcAddress`.
+#include "driver/loaded_driver.hpp"
+#include "run/dispatch.hpp"
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <utility>
+
+#undef cuGetProcAddress
+
+namespace ferry::tools {
+namespace {
+
+using dlsym_function = void*(void*, const char*);
+
+dlsym_function* real_dlsym() noexcept {
+  static constinit std::atomic<void*> found = nullptr;
+  for (const char* version : {"GLIBC_2.34", "GLIBC_2.2.5", "GLIBC_2.17"}) {
+    if (found == nullptr) {
+      found = dlvsym(RTLD_NEXT, "dlsym", version);
+    }
+  }
+  return reinterpret_cast<dlsym_function*>(found.load());
+}
+
+/// Gives out stand-ins for entries of one type. Each calls the very entry that it stands for, so
+/// another library that intercepts the same call can never be sent back to itself.
+template <class Handler, class Function>
+class stand_ins;
+
+template <class Handler, class... Args>
+class stand_ins<Handler, CUresult(Args...)> {
+ public:
+  /// `real` itself once all are taken.
+  static void* wrap(void* real) noexcept {
+    return wrap_in(reinterpret_cast<function*>(real), std::make_index_sequence<slots>());
+  }
+
+ private:
+  using function = CUresult(Args...);
+  static constexpr std::size_t slots = 8;
+
+  template <std::size_t Slot>
+  static CUresult call(Args... args) {
+    return Handler::handle(reals[Slot].load(std::memory_order_relaxed), args...);
+  }
+
+  template <std::size_t... Slot>
+  static void* wrap_in(function* real, std::index_sequence<Slot...> /*slots*/) noexcept {
+    constexpr std::array<function*, slots> calls{call<Slot>...};
+    for (std::size_t slot = 0; slot < slots; ++slot) {
+      function* held = nullptr;
+      if (reals[slot].compare_exchange_strong(held, real) || held == real) {
+        return reinterpret_cast<void*>(calls[slot]);
+      }
+    }
+    return reinterpret_cast<void*>(real);
+  }
+
+  static constinit inline std::array<std::atomic<function*>, slots> reals{};
+};
+
+template <bool PerThread>
+struct on_copy {
+  static CUresult handle(auto* real, auto... args) {
+    return try_to_accelerate(describe(args...), PerThread) ? CUDA_SUCCESS : real(args...);
+  }
+};
+
+struct on_destroy {
+  static CUresult handle(auto* real, CUcontext context) {
+    const CUresult status = real(context);
+    if (status == CUDA_SUCCESS) {
+      forget_context(context);
+    }
+    return status;
+  }
+};
+
+struct on_lookup {
+  static CUresult handle(auto* real, const char* name, void** found, int version, cuuint64_t flags,
+                         auto... result);
+};
+
+using first_lookup = CUresult(const char*, void**, int, cuuint64_t);
+using second_lookup = CUresult(const char*, void**, int, cuuint64_t,
+                               CUdriverProcAddressQueryResult*);
+
+struct entry {
+  const char* symbol;
+  /// What `cuGetProcAddress` is asked for, from which CUDA version on, and for which stream 0.
+  const char* name;
+  int since;
+  cuuint64_t refused_flags;
+  cuuint64_t needed_flags;
+  void* (*wrap)(void* real) noexcept;
+};
+
+constexpr cuuint64_t per_thread_flag = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
+
+#define FERRY_ENTRIES(name, version, suffix, parameters, ...)                          \
+  entry{#name #version,  #name, 4000,                                                  \
+        per_thread_flag, 0,     stand_ins<on_copy<false>, CUresult parameters>::wrap}, \
+      entry{#name #version #suffix,                                                    \
+            #name,                                                                     \
+            7000,                                                                      \
+            0,                                                                         \
+            per_thread_flag,                                                           \
+            stand_ins<on_copy<true>, CUresult parameters>::wrap},
+
+/// The first that fits is taken.
+constexpr std::array entries{entry{"cuGetProcAddress_v2", "cuGetProcAddress", 12000, 0, 0,
+                                   stand_ins<on_lookup, second_lookup>::wrap},
+                             entry{"cuGetProcAddress", "cuGetProcAddress", 11030, 0, 0,
+                                   stand_ins<on_lookup, first_lookup>::wrap},
+                             entry{"cuCtxDestroy_v2", "cuCtxDestroy", 4000, 0, 0,
+                                   stand_ins<on_destroy, CUresult(CUcontext)>::wrap},
+                             FERRY_FOR_EACH_COPY_CALL(FERRY_ENTRIES)};
+
+const entry* entry_with_symbol(const char* symbol) noexcept {
+  for (const entry& each : entries) {
+    if (std::strcmp(each.symbol, symbol) == 0) {
+      return &each;
+    }
+  }
+  return nullptr;
+}
+
+CUresult on_lookup::handle(auto* real, const char* name, void** found, int version,
+                           cuuint64_t flags, auto... result) {
+  const CUresult status = real(name, found, version, flags, result...);
+  if (status != CUDA_SUCCESS || *found == nullptr || inside_ferry()) {
+    return status;
+  }
+  for (const entry& each : entries) {
+    if (std::strcmp(each.name, name) != 0 || version < each.since ||
+        (flags & each.refused_flags) != 0 || (flags & each.needed_flags) != each.needed_flags) {
+      continue;
+    }
+    // A later CUDA may give the name other arguments, and then has another entry for it.
+    constexpr int newest_known = 13000;
+    void* known = *found;
+    if (version > newest_known) {
+      real(name, &known, newest_known, flags, decltype(result)()...);
+    }
+    *found = known == *found ? each.wrap(known) : *found;
+    break;
+  }
+  return status;
+}
+
+void* dlsym_and_wrap(void* library, const char* symbol) {
+  void* real = real_dlsym()(library, symbol);
+  return real == nullptr ? nullptr : entry_with_symbol(symbol)->wrap(real);
+}
+
+/// For an exported symbol. A driver that a plug-in brought in is not in the global scope.
+template <class Handler, class... Args>
+CUresult call_next(std::atomic<void*>& next, const char* symbol, Args... args) {
+  if (next == nullptr) {
+    next = real_dlsym()(RTLD_NEXT, symbol);
+  }
+  if (void* driver = next == nullptr ? dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) : nullptr) {
+    next = real_dlsym()(driver, symbol);
+  }
+  auto* real = reinterpret_cast<CUresult (*)(Args...)>(next.load());
+  return real == nullptr ? CUDA_ERROR_NOT_INITIALIZED : Handler::handle(real, args...);
+}
+
+}  // namespace
+
+/// Where a call of `dlsym` continues.
+extern "C" __attribute__((used)) dlsym_function* ferry_choose_dlsym(void* library,
+                                                                    const char* symbol) noexcept {
+  // These two find the exported symbols below by themselves.
+  const bool ours = library != RTLD_NEXT && library != RTLD_DEFAULT && symbol != nullptr &&
+                    entry_with_symbol(symbol) != nullptr && !inside_ferry();
+  return ours ? dlsym_and_wrap : real_dlsym();
+}
+
+}  // namespace ferry::tools
+
+// `dlsym` finds its caller by the return address, and `RTLD_NEXT` searches from there. So this
+// must jump and not call, which only assembly guarantees.
+#if defined(__x86_64__)
+asm(R"(
+  .pushsection .text
+  .globl dlsym
+  .type dlsym, @function
+dlsym:
+  endbr64
+  push %rdi
+  push %rsi
+  push %rsi
+  call ferry_choose_dlsym
+  pop %rsi
+  pop %rsi
+  pop %rdi
+  jmp *%rax
+  .size dlsym, . - dlsym
+  .popsection
+)");
+#elif defined(__aarch64__)
+asm(R"(
+  .pushsection .text
+  .globl dlsym
+  .type dlsym, %function
+  .balign 4
+dlsym:
+  hint 34
+  stp x0, x1, [sp, -32]!
+  str x30, [sp, 16]
+  bl ferry_choose_dlsym
+  mov x16, x0
+  ldr x30, [sp, 16]
+  ldp x0, x1, [sp], 32
+  br x16
+  .size dlsym, . - dlsym
+  .popsection
+)");
+#endif
+
+#define FERRY_EXPORT(symbol, handler, parameters, ...)                           \
+  extern "C" __attribute__((visibility("default"))) CUresult symbol parameters { \
+    using namespace ferry::tools;                                                \
+    static constinit std::atomic<void*> next = nullptr;                          \
+    return call_next<handler>(next, #symbol, __VA_ARGS__);                       \
+  }
+
+#define FERRY_EXPORTS(name, version, suffix, parameters, ...)          \
+  FERRY_EXPORT(name##version, on_copy<false>, parameters, __VA_ARGS__) \
+  FERRY_EXPORT(name##version##suffix, on_copy<true>, parameters, __VA_ARGS__)
+
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+FERRY_FOR_EACH_COPY_CALL(FERRY_EXPORTS)
+FERRY_EXPORT(cuCtxDestroy_v2, on_destroy, (CUcontext context), context)
+FERRY_EXPORT(cuGetProcAddress, on_lookup,
+             (const char* name, void** found, int version, cuuint64_t flags), name, found, version,
+             flags)
+FERRY_EXPORT(cuGetProcAddress_v2, on_lookup,
+             (const char* name, void** found, int version, cuuint64_t flags,
+              CUdriverProcAddressQueryResult* result),
+             name, found, version, flags, result)
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)

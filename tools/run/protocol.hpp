@@ -1,0 +1,68 @@
+#pragma once
+
+#include "driver/copy_call.hpp"
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+// What the three parts of `ferry run` share: the command, the small library that it preloads, and
+// the engine, which that library loads at the first copy worth speeding up.
+namespace ferry::tools {
+
+enum class outcome : unsigned char {
+  accelerated_up,
+  accelerated_down,
+  small,
+  pinned,
+  same_side,
+  managed,
+  unusual,
+  captured,
+  busy_stream,
+  other_context,
+  one_cpu,
+  failed,
+  no_engine,
+};
+
+inline constexpr std::array outcome_names{
+    "accelerated: host to device",
+    "accelerated: device to host",
+    "passed on: under 1 MiB",
+    "passed on: pinned already",
+    "passed on: does not cross the link",
+    "passed on: managed memory",
+    "passed on: a CUDA array, a volume, or arguments in doubt",
+    "passed on: a stream is being captured",
+    "passed on: the driver may queue it without waiting",
+    "passed on: the memory of another context",
+    "passed on: one CPU cannot beat the driver",
+    "passed on: an error, which is the driver's to report",
+    "passed on: the engine cannot load, or the process has forked or is exiting",
+};
+
+/// All the processes of a run with `--stats` map the file that this variable names.
+inline constexpr const char* tally_variable = "FERRY_INTERNAL_TALLY";
+
+struct tally {
+  struct counts {
+    std::atomic<std::uint64_t> calls, bytes;
+  };
+  std::array<counts, outcome_names.size()> of;
+};
+
+inline constexpr const char* preload_library = "libferry-preload.so";
+inline constexpr const char* engine_library = "libferry-run.so";
+
+}  // namespace ferry::tools
+
+extern "C" {
+
+/// Completes a plain copy between pageable and device memory, or says why the driver must. Its
+/// stream is never handle 0.
+__attribute__((visibility("default"))) ferry::tools::outcome ferry_run_copy(
+    const ferry::tools::copy_call* call, bool up) noexcept;
+
+__attribute__((visibility("default"))) void ferry_run_forget(CUcontext destroyed) noexcept;
+}

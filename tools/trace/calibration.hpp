@@ -1,0 +1,12 @@
+#pragma once
+
+#include "results/result_file.hpp"
+
+#include <vector>
+
+namespace ferry::tools {
+
+/// What ferry's copies take on this machine's first GPU, by rising size.
+[[nodiscard]] std::vector<row> calibrate();
+
+}  // namespace ferry::tools
