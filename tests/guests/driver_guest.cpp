@@ -85,13 +85,15 @@ Function* from_library(const char* symbol) {
   return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), symbol));
 }
 
-/// As the CUDA runtime does it: even the look-up function is looked up.
+/// As the CUDA runtime does it: even the look-up function is looked up, and each entry is asked
+/// for by the version that brought it.
 template <class Function>
 Function* from_look_up(const char* name, cuuint64_t flags) {
   void* found = nullptr;
   must(from_library<decltype(cuGetProcAddress)>("cuGetProcAddress_v2")("cuGetProcAddress", &found,
                                                                        12000, 0, nullptr));
-  must(reinterpret_cast<decltype(&cuGetProcAddress)>(found)(name, &found, 12000, flags, nullptr));
+  must(reinterpret_cast<decltype(&cuGetProcAddress)>(found)(name, &found, flags == 2 ? 7000 : 3020,
+                                                            flags, nullptr));
   return reinterpret_cast<Function*>(found);
 }
 

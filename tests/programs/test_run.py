@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from command import BUILD, FERRY, NO_GPU, ferry, on_gpu, on_host, run
@@ -123,6 +124,32 @@ os.kill(os.getpid(), signal.SIGKILL)
         assert process.stdout.read() == sent.name + "\n"
     assert process.returncode == -signal.SIGKILL
     assert not list(tmp_path.iterdir())
+
+
+@each_launcher
+def test_a_signal_to_the_group_arrives_once_and_a_closed_output_ends(launcher):
+    program = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.close(1)
+signal.sigwait([signal.SIGTERM])
+os._exit(1 if signal.sigtimedwait([signal.SIGTERM], 0.3) else 0)
+"""
+    words = [FERRY, *launcher, sys.executable, "-c", program]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert process.stdout.read() == b""
+        time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGTERM)
+    assert process.returncode == 0
+
+
+def test_a_program_that_probes_for_the_driver_finds_none():
+    program = """
+import ctypes
+for library in [ctypes.CDLL(None), ctypes.CDLL("", handle=0)]:
+    assert not hasattr(library, "cuGetProcAddress_v2")
+"""
+    ferry("run", sys.executable, "-c", program)
 
 
 @each_launcher

@@ -55,7 +55,8 @@ def test_children_are_traced_however_they_end():
 PYTHON_GUEST = """import ctypes, resource
 cuda = ctypes.CDLL("libcuda.so.1")
 context, gpu, host = ctypes.c_void_p(), ctypes.c_void_p(), b"x" * 2**21
-cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
+cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+cuda.cuCtxSetCurrent(context)
 cuda.cuMemAlloc_v2(ctypes.byref(gpu), ctypes.c_size_t(2**21))
 def upload(size):
     assert cuda.cuMemcpyHtoD_v2(gpu, host, ctypes.c_size_t(size)) == 0
@@ -67,7 +68,7 @@ def test_a_python_line_is_the_site(tmp_path):
     (tmp_path / "train.py").write_text(PYTHON_GUEST)
     ferry("trace", "--json", "a", *GUEST, sys.executable, "train.py")
     [found] = read("a")["trace"]["findings"]
-    assert sys.version_info >= (3, 13) or found["site"].endswith("train.py:7 in upload")
+    assert sys.version_info >= (3, 13) or found["site"].endswith("train.py:8 in upload")
 
 
 @on_host

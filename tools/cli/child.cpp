@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -35,15 +36,77 @@ sigset_t forwarded_signals() {
   return signals;
 }
 
+/// A signal does not say whether it was sent to the whole group, and so has reached the command
+/// already. This second process in the group knows: it has the signal too.
+class witness {
+ public:
+  witness() {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+      return;
+    }
+    line_ = detail::descriptor(ends[0]);
+    const detail::descriptor theirs(ends[1]);
+    process_ = fork();
+    if (process_ == 0) {
+      close(ends[0]);
+      answer(theirs.get());
+    }
+  }
+  witness(const witness&) = delete;
+  witness& operator=(const witness&) = delete;
+  ~witness() {
+    if (process_ > 0) {
+      kill(process_, SIGKILL);
+      waitpid(process_, nullptr, 0);
+    }
+  }
+
+  [[nodiscard]] bool saw(int number) const {
+    bool seen = false;
+    return send(line_.get(), &number, sizeof number, MSG_NOSIGNAL) > 0 &&
+           read(line_.get(), &seen, sizeof seen) > 0 && seen;
+  }
+
+ private:
+  [[noreturn]] static void answer(int line) {
+    // Or `pkill ferry` would look like a signal to the group.
+    prctl(PR_SET_NAME, "signal-witness");
+    for (int number = 0; read(line, &number, sizeof number) > 0;) {
+      sigset_t asked;
+      sigemptyset(&asked);
+      sigaddset(&asked, number);
+      constexpr timespec delivery{0, 20'000'000};
+      const bool seen = sigtimedwait(&asked, nullptr, &delivery) == number;
+      send(line, &seen, sizeof seen, MSG_NOSIGNAL);
+    }
+    _exit(0);
+  }
+
+  detail::descriptor line_;
+  pid_t process_ = -1;
+};
+
+void release_descriptors() {
+  std::vector<int> held;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/proc/self/fd", ignored)) {
+    held.push_back(std::stoi(entry.path().filename()));
+  }
+  const detail::descriptor nothing(open("/dev/null", O_RDWR | O_CLOEXEC));
+  for (const int each : held) {
+    if (each != STDERR_FILENO) {
+      dup2(nothing.get(), each);
+    }
+  }
+}
+
 int wait_forwarding(pid_t child, const sigset_t& signals) {
+  const witness group;
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
-    siginfo_t sent{};
-    const int number = sigwaitinfo(&signals, &sent);
-    // What the terminal sends has reached the whole group already.
-    const bool from_process = sent.si_code <= 0 && sent.si_pid != child;
-    if (number > 0 && number != SIGCHLD &&
-        (from_process || (number == SIGHUP && getsid(0) == getpid()))) {
+    const int number = sigwaitinfo(&signals, nullptr);
+    if (number > 0 && number != SIGCHLD && !group.saw(number)) {
       kill(child, number);
     }
   }
@@ -91,7 +154,7 @@ int ending::pass_on() const {
   return WEXITSTATUS(status);
 }
 
-ending supervise(command_line command, const variables& added) {
+ending supervise(command_line command, const variables& added, bool keep_descriptors) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {
     fail("make a pipe");
@@ -116,6 +179,9 @@ ending supervise(command_line command, const variables& added) {
   close(ends[1]);
   char failure = 0;
   const bool started = read(failures.get(), &failure, 1) == 0;
+  if (!keep_descriptors) {
+    release_descriptors();
+  }
   const int status = wait_forwarding(child, signals);
   // One that came with the command's end must not cut the summary short.
   for (constexpr timespec now{}; sigtimedwait(&signals, nullptr, &now) > 0;) {

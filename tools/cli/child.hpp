@@ -29,8 +29,10 @@ struct ending {
 };
 
 /// Waits for the command, and forwards the signals that are sent to this process meanwhile. Call
-/// it before this process has threads.
-[[nodiscard]] ending supervise(command_line command, const variables& added);
+/// it before this process has threads. Unless told to keep them, it lets go of every descriptor but
+/// standard error, so that others see the command close its own.
+[[nodiscard]] ending supervise(command_line command, const variables& added,
+                               bool keep_descriptors = false);
 
 /// Removed with its contents on destruction.
 class temporary_folder {

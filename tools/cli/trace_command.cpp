@@ -111,16 +111,23 @@ ending trace(command_line command, const trace_arguments& paths) {
   ending ended{};
   {
     const temporary_folder recordings;
-    const variables added = injecting(recordings.path(), run);
+    variables added = injecting(recordings.path(), run);
+    const bool cupti_found = !added.empty() && added.back().first == cupti_variable;
+    if (paths.timeline) {
+      added.emplace_back(timeline_variable, "1");
+    }
+    const auto names_descriptor = [](const std::optional<std::string>& path) {
+      return path && (path->starts_with("/dev/") || path->starts_with("/proc/"));
+    };
     const auto start = std::chrono::steady_clock::now();
-    ended = supervise(command, added);
+    ended =
+        supervise(command, added, names_descriptor(paths.json) || names_descriptor(paths.timeline));
     run.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     if (!ended.started) {
       return ended;
     }
     collect(recordings.path(), paths.timeline, run);
-    if (!run.problem && run.processes == 0 && added.back().first != cupti_variable &&
-        open_cupti(nullptr) == nullptr) {
+    if (!run.problem && run.processes == 0 && !cupti_found && open_cupti(nullptr) == nullptr) {
       run.problem = fmt::format("CUPTI was not found; put {} on LD_LIBRARY_PATH.", cupti_name());
     }
   }

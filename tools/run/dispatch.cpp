@@ -21,32 +21,30 @@ using detail::memory_kind;
 
 __attribute__((tls_model("initial-exec"))) thread_local bool inside = false;
 
-std::atomic<decltype(&ferry_run_copy)> engine_copy = nullptr;
-std::atomic<decltype(&ferry_run_forget)> engine_forget = nullptr;
+std::atomic<const engine_calls*> engine = nullptr;
+std::atomic<bool> may_load = true;
 tally* shared_tally = nullptr;
 
+/// Threads may all do this at once. One that waited for another here could be holding the loader's
+/// lock, in a library's constructor.
 void load_engine() {
   Dl_info self{};
-  if (dladdr(reinterpret_cast<void*>(&load_engine), &self) == 0) {
-    return;
-  }
+  dladdr(reinterpret_cast<void*>(&load_engine), &self);
   const char* slash = std::strrchr(self.dli_fname, '/');
   const int folder_length = slash == nullptr ? 0 : static_cast<int>(slash + 1 - self.dli_fname);
   std::array<char, PATH_MAX> path{};
   static_cast<void>(std::snprintf(path.data(), path.size(), "%.*s%s", folder_length, self.dli_fname,
                                   engine_library));
-  void* library = dlopen(path.data(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    dlerror();
-    return;
-  }
   // A child has the engine's locks as they were, and none of its threads.
   pthread_atfork(nullptr, nullptr, [] {
-    engine_copy = nullptr;
-    engine_forget = nullptr;
+    engine = nullptr;
+    may_load = false;
   });
-  engine_forget = reinterpret_cast<decltype(&ferry_run_forget)>(dlsym(library, "ferry_run_forget"));
-  engine_copy = reinterpret_cast<decltype(&ferry_run_copy)>(dlsym(library, "ferry_run_copy"));
+  if (void* library = dlopen(path.data(), RTLD_NOW | RTLD_LOCAL)) {
+    engine = static_cast<const engine_calls*>(dlsym(library, "ferry_run_engine"));
+  }
+  dlerror();
+  may_load = false;
 }
 
 void map_tally() {
@@ -91,10 +89,11 @@ outcome try_large(const copy_call& call) {
       (up ? call.dst : call.src).type == CU_MEMORYTYPE_HOST) {
     return outcome::unusual;
   }
-  static pthread_once_t loaded = PTHREAD_ONCE_INIT;
-  pthread_once(&loaded, load_engine);
-  const auto copy = engine_copy.load();
-  return copy == nullptr ? outcome::no_engine : copy(&call, up);
+  if (may_load) {
+    load_engine();
+  }
+  const engine_calls* calls = engine;
+  return calls == nullptr ? outcome::no_engine : calls->copy(call, up);
 }
 
 }  // namespace
@@ -118,11 +117,12 @@ bool try_to_accelerate(copy_call call, bool per_thread) noexcept {
   return result == outcome::accelerated_up || result == outcome::accelerated_down;
 }
 
-void forget_context(CUcontext destroyed) noexcept {
-  if (const auto forget = engine_forget.load()) {
-    forget(destroyed);
-  }
+std::uint64_t engine_id_of(CUcontext context) noexcept {
+  const engine_calls* calls = engine;
+  return calls == nullptr ? 0 : calls->id_of(context);
 }
+
+void forget_context(std::uint64_t id) noexcept { engine.load()->forget(id); }
 
 bool inside_ferry() noexcept { return inside; }
 

@@ -9,7 +9,9 @@ namespace ferry::tools {
 /// Whether ferry has made the copy. If not, the driver must.
 [[nodiscard]] bool try_to_accelerate(copy_call call, bool per_thread) noexcept;
 
-void forget_context(CUcontext destroyed) noexcept;
+/// 0 for a context that the engine has not used.
+[[nodiscard]] std::uint64_t engine_id_of(CUcontext context) noexcept;
+void forget_context(std::uint64_t id) noexcept;
 
 /// Whether this thread is inside ferry, whose own calls are never intercepted.
 [[nodiscard]] bool inside_ferry() noexcept;

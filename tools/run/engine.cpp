@@ -128,16 +128,25 @@ outcome accelerate(const copy_call& call, bool up) {
   return up ? outcome::accelerated_up : outcome::accelerated_down;
 }
 
-}  // namespace
-}  // namespace ferry::tools
-
-ferry::tools::outcome ferry_run_copy(const ferry::tools::copy_call* call, bool up) noexcept {
+outcome copy(const copy_call& call, bool up) noexcept {
   // The source is intact after any failure, so the driver can start the copy again.
-  ferry::tools::outcome result = ferry::tools::outcome::failed;
-  ferry::detail::attempt([&] { result = ferry::tools::accelerate(*call, up); });
+  outcome result = outcome::failed;
+  detail::attempt([&] { result = accelerate(call, up); });
   return result;
 }
 
-void ferry_run_forget(CUcontext destroyed) noexcept {
-  ferry::detail::attempt([&] { ferry::tools::guest_backend::get().forget(destroyed); });
+std::uint64_t id_of(CUcontext context) noexcept {
+  std::uint64_t id = 0;
+  detail::attempt([&] { id = guest_backend::get().id_of(context); });
+  return id;
 }
+
+void forget(std::uint64_t destroyed) noexcept {
+  detail::attempt([&] { guest_backend::get().forget(destroyed); });
+}
+
+}  // namespace
+}  // namespace ferry::tools
+
+const ferry::tools::engine_calls ferry_run_engine{ferry::tools::copy, ferry::tools::id_of,
+                                                  ferry::tools::forget};

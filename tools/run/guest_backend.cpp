@@ -19,10 +19,15 @@ struct symbol_name {
   char text[Length]{};
 };
 
+/// Found as the library loads. A look-up takes the loader's lock, which under one of ferry's could
+/// deadlock with a library constructor that copies.
+template <symbol_name Symbol>
+void* const driver_entry = find_in_driver(Symbol.text);
+
 /// `Function` is only the prototype: a call by name would come back through the preloaded hooks.
 template <class Function, symbol_name Symbol>
 CUresult try_call(auto... args) noexcept {
-  static auto* const entry = reinterpret_cast<Function*>(find_in_driver(Symbol.text));
+  auto* const entry = reinterpret_cast<Function*>(driver_entry<Symbol>);
   return entry == nullptr ? CUDA_ERROR_NOT_FOUND : entry(args...);
 }
 
@@ -88,10 +93,16 @@ bool guest_backend::enter_current_context() {
   return false;
 }
 
-void guest_backend::forget(CUcontext destroyed) noexcept {
+std::uint64_t guest_backend::id_of(CUcontext context) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(seats_, context, &seat::context);
+  return found == seats_.end() ? 0 : found->id.load();
+}
+
+void guest_backend::forget(std::uint64_t destroyed) {
   const std::scoped_lock lock(mutex_);
   for (seat& each : seats_) {
-    if (each.context == destroyed) {
+    if (each.id == destroyed) {
       each.context = nullptr;
       each.id = 0;
     }

@@ -22,7 +22,8 @@ class guest_backend final : public detail::backend {
 
   /// Makes the thread's context its current device. False if it has none, or its GPU has too many.
   [[nodiscard]] bool enter_current_context();
-  void forget(CUcontext destroyed) noexcept;
+  [[nodiscard]] std::uint64_t id_of(CUcontext context);
+  void forget(std::uint64_t destroyed);
 
   /// Whether device memory is the current context's to copy.
   [[nodiscard]] bool owns(const void* address);

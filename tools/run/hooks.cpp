@@ -71,9 +71,11 @@ struct on_copy {
 
 struct on_destroy {
   static CUresult handle(auto* real, CUcontext context) {
+    // By its id, since the handle may be another context's by the time that this one is gone.
+    const std::uint64_t id = engine_id_of(context);
     const CUresult status = real(context);
-    if (status == CUDA_SUCCESS) {
-      forget_context(context);
+    if (status == CUDA_SUCCESS && id != 0) {
+      forget_context(id);
     }
     return status;
   }
@@ -101,7 +103,7 @@ struct entry {
 constexpr cuuint64_t per_thread_flag = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
 
 #define FERRY_ENTRIES(name, version, suffix, parameters, ...)                          \
-  entry{#name #version,  #name, 4000,                                                  \
+  entry{#name #version,  #name, 3020,                                                  \
         per_thread_flag, 0,     stand_ins<on_copy<false>, CUresult parameters>::wrap}, \
       entry{#name #version #suffix,                                                    \
             #name,                                                                     \
@@ -151,8 +153,25 @@ CUresult on_lookup::handle(auto* real, const char* name, void** found, int versi
   return status;
 }
 
+void* loaded_driver() noexcept { return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); }
+
+/// Without a driver, a program that probes for one must not find the symbols exported here.
+void* dlsym_past_ferry(void* /*library*/, const char* symbol) {
+  return real_dlsym()(RTLD_NEXT, symbol);
+}
+
+bool is_ferrys(void* address) noexcept {
+  Dl_info found{};
+  Dl_info own{};
+  return dladdr(address, &found) != 0 && dladdr(&entries, &own) != 0 &&
+         found.dli_fbase == own.dli_fbase;
+}
+
 void* dlsym_and_wrap(void* library, const char* symbol) {
   void* real = real_dlsym()(library, symbol);
+  if (real != nullptr && is_ferrys(real)) {
+    return loaded_driver() != nullptr ? real : dlsym_past_ferry(library, symbol);
+  }
   return real == nullptr ? nullptr : entry_with_symbol(symbol)->wrap(real);
 }
 
@@ -162,7 +181,7 @@ CUresult call_next(std::atomic<void*>& next, const char* symbol, Args... args) {
   if (next == nullptr) {
     next = real_dlsym()(RTLD_NEXT, symbol);
   }
-  if (void* driver = next == nullptr ? dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) : nullptr) {
+  if (void* driver = next == nullptr ? loaded_driver() : nullptr) {
     next = real_dlsym()(driver, symbol);
   }
   auto* real = reinterpret_cast<CUresult (*)(Args...)>(next.load());
@@ -174,10 +193,14 @@ CUresult call_next(std::atomic<void*>& next, const char* symbol, Args... args) {
 /// Where a call of `dlsym` continues.
 extern "C" __attribute__((used)) dlsym_function* ferry_choose_dlsym(void* library,
                                                                     const char* symbol) noexcept {
-  // These two find the exported symbols below by themselves.
-  const bool ours = library != RTLD_NEXT && library != RTLD_DEFAULT && symbol != nullptr &&
-                    entry_with_symbol(symbol) != nullptr && !inside_ferry();
-  return ours ? dlsym_and_wrap : real_dlsym();
+  if (library == RTLD_NEXT || symbol == nullptr || entry_with_symbol(symbol) == nullptr ||
+      inside_ferry()) {
+    return real_dlsym();
+  }
+  if (library == RTLD_DEFAULT) {
+    return loaded_driver() != nullptr ? real_dlsym() : dlsym_past_ferry;
+  }
+  return dlsym_and_wrap;
 }
 
 }  // namespace ferry::tools

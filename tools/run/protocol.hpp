@@ -55,14 +55,14 @@ struct tally {
 inline constexpr const char* preload_library = "libferry-preload.so";
 inline constexpr const char* engine_library = "libferry-run.so";
 
+struct engine_calls {
+  /// Completes a plain copy between pageable and device memory, or says why the driver must. Its
+  /// stream is never handle 0.
+  outcome (*copy)(const copy_call& call, bool up) noexcept;
+  std::uint64_t (*id_of)(CUcontext context) noexcept;
+  void (*forget)(std::uint64_t destroyed) noexcept;
+};
+
 }  // namespace ferry::tools
 
-extern "C" {
-
-/// Completes a plain copy between pageable and device memory, or says why the driver must. Its
-/// stream is never handle 0.
-__attribute__((visibility("default"))) ferry::tools::outcome ferry_run_copy(
-    const ferry::tools::copy_call* call, bool up) noexcept;
-
-__attribute__((visibility("default"))) void ferry_run_forget(CUcontext destroyed) noexcept;
-}
+extern "C" __attribute__((visibility("default"))) const ferry::tools::engine_calls ferry_run_engine;

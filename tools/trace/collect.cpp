@@ -161,7 +161,9 @@ void collect(const fs::path& folder, const std::optional<std::string>& timeline_
     if (process.dropped_calls > 0) {
       add_problem(run, "Some calls came from too many places to be counted.");
     }
-    const std::vector<std::string> sites = names.of(process);
+    std::vector<std::string> sites = names.of(process);
+    // A process that is still running may have added some since its sites were read.
+    sites.resize(process.sites.items.size(), "an unknown place");
     for (const recording::group& each : process.groups) {
       if (each.count > 0) {
         run.calls.push_back(describe(each, sites.at(each.key.site)));

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/statvfs.h>
 
 #include <atomic>
 #include <cerrno>
@@ -20,6 +21,7 @@ void* cupti = nullptr;
 /// Null in a forked child. Never destroyed, since CUDA calls come until the very end.
 std::atomic<recorder*> active = nullptr;
 decltype(&cuptiGetTimestamp) get_timestamp = nullptr;
+decltype(&cuptiActivityGetNextRecord) next_record = nullptr;
 
 template <class Function>
 Function* cupti_entry(const char* name) {
@@ -174,8 +176,7 @@ recording::direction direction_of(unsigned copy_kind) {
 void take_buffer(CUcontext /*context*/, std::uint32_t /*stream*/, std::uint8_t* buffer,
                  std::size_t /*capacity*/, std::size_t bytes) {
   record([&](recorder& all) {
-    auto* const next = FERRY_CUPTI(cuptiActivityGetNextRecord);
-    for (CUpti_Activity* each = nullptr; next(buffer, bytes, &each) == CUPTI_SUCCESS;) {
+    for (CUpti_Activity* each = nullptr; next_record(buffer, bytes, &each) == CUPTI_SUCCESS;) {
       // Later versions of the record only add fields at its end.
       const auto* copy = reinterpret_cast<const CUpti_ActivityMemcpy5*>(each);
       if (each->kind == CUPTI_ACTIVITY_KIND_MEMCPY && copy->end > copy->start) {
@@ -205,6 +206,7 @@ void subscribe(recording& into) {
     throw std::runtime_error("it cannot load CUPTI; put " + cupti_name() + " on LD_LIBRARY_PATH");
   }
   get_timestamp = FERRY_CUPTI(cuptiGetTimestamp);
+  next_record = FERRY_CUPTI(cuptiActivityGetNextRecord);
   CUpti_SubscriberHandle subscriber = nullptr;
   require(FERRY_CUPTI(cuptiSubscribe)(&subscriber, on_call, nullptr));
   active = new recorder(into);
@@ -221,15 +223,25 @@ void subscribe(recording& into) {
   }));
 }
 
-recording* map_recording() {
+/// Without its blocks, a full disk would kill the program at some later store. The last of the
+/// disk is left to the program.
+bool reserve(int file, std::size_t bytes) {
+  constexpr std::size_t left_free = std::size_t{32} << 20U;
+  struct statvfs disk{};
+  return fstatvfs(file, &disk) == 0 && disk.f_bavail * disk.f_frsize > bytes + left_free &&
+         posix_fallocate(file, 0, static_cast<off_t>(bytes)) == 0 &&
+         ftruncate(file, sizeof(recording)) == 0;
+}
+
+recording* map_recording(bool with_timeline) {
   const char* folder = std::getenv(recording_variable);
   if (folder == nullptr) {
     return nullptr;
   }
   std::string path = std::string(folder) + "/XXXXXX";
   const detail::descriptor file(mkostemp(path.data(), O_CLOEXEC));
-  // Without its blocks, a full disk would kill the program at some later store.
-  if (!file || posix_fallocate(file.get(), 0, sizeof(recording)) != 0) {
+  if (!file ||
+      !reserve(file.get(), with_timeline ? sizeof(recording) : offsetof(recording, events.items))) {
     return nullptr;
   }
   void* mapping =
@@ -238,10 +250,12 @@ recording* map_recording() {
 }
 
 void start_tracing() {
-  recording* into = map_recording();
+  const bool with_timeline = std::getenv(timeline_variable) != nullptr;
+  recording* into = map_recording(with_timeline);
   if (into == nullptr) {
     return;
   }
+  into->has_timeline = with_timeline;
   into->process = getpid();
   into->program = text_of(program_invocation_short_name);
   try {

@@ -156,6 +156,9 @@ void recorder::count(std::uint16_t group, std::size_t bytes, interval time) {
 }
 
 void recorder::add_event(const recording::event& happened) {
+  if (!into_.has_timeline) {
+    return;
+  }
   if (into_.events.full()) {
     ++into_.dropped_events;
   } else {

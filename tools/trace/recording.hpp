@@ -9,6 +9,7 @@ namespace ferry::tools {
 
 /// Names the folder in which each process makes its file.
 inline constexpr const char* recording_variable = "FERRY_INTERNAL_RECORDINGS";
+inline constexpr const char* timeline_variable = "FERRY_INTERNAL_TIMELINE";
 inline constexpr const char* cupti_variable = "FERRY_INTERNAL_CUPTI";
 inline constexpr const char* trace_library = "libferry-trace.so";
 
@@ -85,6 +86,8 @@ struct recording {
   text program;
   /// Why the process is not traced, if it is not.
   text problem;
+  /// Without it, the events have no disk space, and there are none.
+  bool has_timeline;
   std::uint64_t dropped_events, dropped_calls;
   bounded_list<text, 256> modules;
   bounded_list<site, 2048> sites;

@@ -36,14 +36,17 @@ std::string own_line_in(const std::string& traceback) {
   return innermost;
 }
 
+// Found as the library loads, since a look-up under the recorder's lock could deadlock with a
+// library constructor that calls CUDA.
+const auto python_runs = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
+const auto python_thread =
+    reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
+const auto dump = reinterpret_cast<void (*)(int, void*)>(dlsym(RTLD_DEFAULT, "_Py_DumpTraceback"));
+
 /// Frameworks copy without the GIL, and taking it here could deadlock. The function that prints a
 /// crashing thread's stack needs none, and this thread's own frames cannot change meanwhile.
 std::string python_line() {
-  static auto* const this_thread =
-      reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
-  static auto* const dump =
-      reinterpret_cast<void (*)(int, void*)>(dlsym(RTLD_DEFAULT, "_Py_DumpTraceback"));
-  void* thread = this_thread != nullptr && dump != nullptr ? this_thread() : nullptr;
+  void* thread = dump != nullptr && python_runs() != 0 ? python_thread() : nullptr;
   const detail::descriptor file(thread == nullptr ? -1 : memfd_create("ferry-trace", MFD_CLOEXEC));
   if (!file) {
     return "";
@@ -63,7 +66,12 @@ recording::text text_of(std::string_view text) {
   return stored;
 }
 
-site_finder::site_finder(recording& into) : into_(into) { into_.sites.push({}); }
+site_finder::site_finder(recording& into) : into_(into) {
+  into_.sites.push({});
+  // The first call loads the unwinder, which takes the loader's lock too.
+  void* caller = nullptr;
+  backtrace(&caller, 1);
+}
 
 std::uint16_t site_finder::here(bool large) {
   std::array<void*, 24> stack{};
