@@ -3,41 +3,55 @@ BUILD ?= build
 PREFIX ?= $(HOME)/.local
 CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
+export FERRY_DEPS ?= $(abspath $(BUILD))/deps
 
 RUN := scripts/with-deps
-SANITIZED = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DCMAKE_CUDA_ARCHITECTURES=90-virtual \
+CONFIGURE = $(RUN) cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+SANITIZED = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DCMAKE_UNITY_BUILD=ON \
 	-DFERRY_BUILD_TOOLS=OFF -DFERRY_BUILD_EXAMPLES=OFF
 
-.PHONY: all configure bench test install sanitize lint format clean
+.PHONY: all configure bench test install sanitize asan tsan lint format fuzz clean
 
 all: configure
 	$(RUN) cmake --build $(BUILD) -j $(JOBS) --target ferry ferry_command
 
 configure:
 	@scripts/install-deps build
-	$(RUN) cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+	$(CONFIGURE) -B $(BUILD)
 
 bench: all
 	$(RUN) $(BUILD)/bin/ferry bench
 
-test: configure
+test:
+	@scripts/install-deps build test
+	$(CONFIGURE) -B $(BUILD) -DFERRY_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$($(RUN) sh -c 'command -v python3')"
 	$(RUN) cmake --build $(BUILD) -j $(JOBS)
 	$(RUN) ctest --test-dir $(BUILD) --output-on-failure -j 2
 
 install: all
 	$(RUN) cmake --install $(BUILD) --prefix $(PREFIX)
 
-sanitize:
-	$(MAKE) test BUILD=$(BUILD)-asan CMAKE_FLAGS="$(CMAKE_FLAGS) $(SANITIZED) -DFERRY_SANITIZE=address,undefined"
-	$(MAKE) test BUILD=$(BUILD)-tsan CMAKE_FLAGS="$(CMAKE_FLAGS) $(SANITIZED) -DFERRY_SANITIZE=thread"
+sanitize: asan tsan
+
+asan: SANITIZERS = address,undefined
+tsan: SANITIZERS = thread
+asan tsan:
+	@scripts/install-deps build
+	$(CONFIGURE) -B $(BUILD)/$@ $(SANITIZED) -DFERRY_SANITIZE=$(SANITIZERS)
+	$(RUN) cmake --build $(BUILD)/$@ -j $(JOBS)
+	$(RUN) ctest --test-dir $(BUILD)/$@ --output-on-failure -R host
 
 lint: configure
-	@scripts/install-deps lint
+	@scripts/install-deps test lint
 	$(RUN) scripts/lint $(BUILD)
 
 format:
 	@scripts/install-deps lint
 	$(RUN) scripts/lint --format
 
+fuzz: all
+	@scripts/install-deps test fuzz
+	$(RUN) scripts/fuzz $(BUILD) $(FUZZ_SECONDS)
+
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan
+	rm -rf $(BUILD)

@@ -1,18 +1,75 @@
+# Makes the target ferry_NAME for each dependency: the system's if it has one, and otherwise a
+# fetched one. Their own CMake files are never run, so a parent project's targets and flags are safe.
+include(FetchContent)
+
 find_package(CUDAToolkit 12.0 REQUIRED)
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json 3 REQUIRED)
-find_package(CLI11 REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/ferry-toolkit.cmake)
+
+# Sets `source` to the folder with its files.
+function(ferry_fetch name)
+  message(STATUS "ferry: ${name} is not installed, so it is fetched")
+  FetchContent_Declare(ferry_${name} ${ARGN} SOURCE_SUBDIR no-cmake-here)
+  FetchContent_MakeAvailable(ferry_${name})
+  set(source ${ferry_${name}_SOURCE_DIR} PARENT_SCOPE)
+endfunction()
+
+function(ferry_dependency name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PACKAGE;TARGET;GITHUB;TAG;SOURCE" "INCLUDE")
+  find_package(${arg_PACKAGE} QUIET)
+  if(TARGET ${arg_TARGET})
+    add_library(ferry_${name} INTERFACE IMPORTED)
+    target_link_libraries(ferry_${name} INTERFACE ${arg_TARGET})
+    return()
+  endif()
+  ferry_fetch(${name} GIT_REPOSITORY https://github.com/${arg_GITHUB}.git GIT_TAG ${arg_TAG} GIT_SHALLOW ON)
+  list(TRANSFORM arg_INCLUDE PREPEND ${source}/)
+  if(arg_SOURCE)
+    add_library(ferry_${name} STATIC EXCLUDE_FROM_ALL ${source}/${arg_SOURCE})
+    set_target_properties(ferry_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    target_include_directories(ferry_${name} SYSTEM PUBLIC ${arg_INCLUDE})
+  else()
+    add_library(ferry_${name} INTERFACE IMPORTED)
+    target_include_directories(ferry_${name} INTERFACE ${arg_INCLUDE})
+  endif()
+endfunction()
+
+ferry_dependency(fmt PACKAGE fmt TARGET fmt::fmt GITHUB fmtlib/fmt TAG 9.1.0
+                 INCLUDE include SOURCE src/format.cc)
+ferry_dependency(json PACKAGE nlohmann_json TARGET nlohmann_json::nlohmann_json
+                 GITHUB nlohmann/json TAG v3.11.2 INCLUDE include)
+if(FERRY_BUILD_TOOLS)
+  ferry_dependency(cli11 PACKAGE CLI11 TARGET CLI11::CLI11 GITHUB CLIUtils/CLI11 TAG v2.1.2 INCLUDE include)
+endif()
+if(FERRY_BUILD_TESTS)
+  ferry_dependency(gtest PACKAGE GTest TARGET GTest::gtest GITHUB google/googletest TAG release-1.12.1
+                   INCLUDE googletest/include googletest SOURCE googletest/src/gtest-all.cc)
+endif()
 if(FERRY_BUILD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 endif()
 
-find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
-find_library(HWLOC_LIBRARY hwloc REQUIRED)
+find_path(HWLOC_INCLUDE_DIR hwloc.h)
+find_library(HWLOC_LIBRARY hwloc)
 # Debian keeps this one header in a folder for each architecture.
-find_path(HWLOC_CONFIG_INCLUDE_DIR hwloc/autogen/config.h REQUIRED)
+find_path(HWLOC_CONFIG_INCLUDE_DIR hwloc/autogen/config.h)
 add_library(ferry_hwloc INTERFACE IMPORTED)
-target_include_directories(ferry_hwloc INTERFACE ${HWLOC_INCLUDE_DIR} ${HWLOC_CONFIG_INCLUDE_DIR})
-target_link_libraries(ferry_hwloc INTERFACE ${HWLOC_LIBRARY})
-
-include(${CMAKE_CURRENT_LIST_DIR}/ferry-toolkit.cmake)
+if(HWLOC_INCLUDE_DIR AND HWLOC_LIBRARY AND HWLOC_CONFIG_INCLUDE_DIR)
+  target_include_directories(ferry_hwloc INTERFACE ${HWLOC_INCLUDE_DIR} ${HWLOC_CONFIG_INCLUDE_DIR})
+  target_link_libraries(ferry_hwloc INTERFACE ${HWLOC_LIBRARY})
+else()
+  include(ExternalProject)
+  ferry_fetch(hwloc URL https://download.open-mpi.org/release/hwloc/v2.9/hwloc-2.9.0.tar.bz2)
+  set(built ${PROJECT_BINARY_DIR}/hwloc)
+  ExternalProject_Add(ferry_hwloc_build SOURCE_DIR ${source} BINARY_DIR ${built}
+                      CONFIGURE_COMMAND ${source}/configure --quiet --enable-static --disable-shared
+                                        --with-pic --disable-io --disable-libudev --disable-libxml2
+                                        --disable-cairo
+                      BUILD_COMMAND make -s -C hwloc
+                      INSTALL_COMMAND ""
+                      BUILD_BYPRODUCTS ${built}/hwloc/.libs/libhwloc.a)
+  file(MAKE_DIRECTORY ${built}/include)
+  add_dependencies(ferry_hwloc ferry_hwloc_build)
+  target_include_directories(ferry_hwloc INTERFACE ${built}/include ${source}/include)
+  target_link_libraries(ferry_hwloc INTERFACE ${built}/hwloc/.libs/libhwloc.a m)
+endif()

@@ -21,10 +21,6 @@ foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${module} ${CMAKE_CURRENT_BINARY_DIR}/${module} SYMBOLIC)
 endforeach()
 
-if(SKBUILD)
-  install(TARGETS ferry_python LIBRARY DESTINATION ferry)
-endif()
-
 if(FERRY_BUILD_TESTS)
   add_pytest(python ${CMAKE_CURRENT_SOURCE_DIR}/tests PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR})
 endif()

@@ -1,11 +1,17 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+if(FERRY_SANITIZE)
+  list(FILTER sources EXCLUDE REGEX /src/backend/cuda/)
+else()
+  list(FILTER sources EXCLUDE REGEX /no_cuda_backend.cpp$)
+endif()
 
 # The whole library with its internals in reach, for the tools and the tests.
 add_library(ferry_internal STATIC ${sources})
+unite_by_folder(ferry_internal ${sources})
 target_include_directories(ferry_internal PUBLIC ${PROJECT_SOURCE_DIR}/include .)
 target_link_libraries(ferry_internal
-                      PUBLIC CUDA::cudart_static ferry::cccl fmt::fmt Threads::Threads
-                      PRIVATE ferry_hwloc nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+                      PUBLIC CUDA::cudart_static ferry::cccl ferry_fmt Threads::Threads
+                      PRIVATE ferry_hwloc ferry_json ${CMAKE_DL_LIBS})
 set_target_properties(ferry_internal PROPERTIES
                       POSITION_INDEPENDENT_CODE ON
                       CXX_VISIBILITY_PRESET hidden
@@ -20,11 +26,11 @@ target_include_directories(ferry INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_compile_features(ferry INTERFACE cxx_std_20 cuda_std_20)
 target_link_libraries(ferry
                       PUBLIC CUDA::cudart_static ferry::cccl
-                      PRIVATE fmt::fmt Threads::Threads ferry_hwloc ${CMAKE_DL_LIBS})
+                      PRIVATE ferry_fmt Threads::Threads ferry_hwloc ${CMAKE_DL_LIBS})
 # Workers outlive dlclose, so their code must too.
-target_link_options(ferry PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+target_link_options(ferry PRIVATE LINKER:-z,nodelete
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(ferry PROPERTIES
                       VERSION ${PROJECT_VERSION}
                       SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
-                      INSTALL_RPATH_USE_LINK_PATH ON)
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 # Scenarios that need a process of their own. They link the shared library, as users do.
 add_executable(ferry_scenario programs/scenario.cpp)
 target_link_libraries(ferry_scenario PRIVATE ferry::ferry)
@@ -13,8 +11,9 @@ if(NOT FERRY_SANITIZE)
                               COMPILE_OPTIONS --default-stream=per-thread)
 endif()
 add_executable(ferry_tests ${sources} ${kernel_sources})
+unite_by_folder(ferry_tests ${sources})
 target_include_directories(ferry_tests PRIVATE .)
-target_link_libraries(ferry_tests PRIVATE ferry_internal GTest::gtest)
+target_link_libraries(ferry_tests PRIVATE ferry_internal ferry_gtest)
 target_compile_definitions(ferry_tests PRIVATE FERRY_SCENARIO="$<TARGET_FILE:ferry_scenario>"
                                                FERRY_SANITIZERS="${FERRY_SANITIZE}")
 # The tests' own loops need no optimiser, which would double the time to build them.
@@ -42,10 +41,3 @@ foreach(backend host cuda)
   set_tests_properties(${backend} PROPERTIES
                        ENVIRONMENT FERRY_BACKEND=${backend} SKIP_RETURN_CODE 77 TIMEOUT 900)
 endforeach()
-
-if(NOT FERRY_SANITIZE)
-  add_test(NAME package
-           COMMAND ${CMAKE_COMMAND} -DFERRY_BUILD=${PROJECT_BINARY_DIR}
-                   -DCUDA_COMPILER=${CMAKE_CUDA_COMPILER} -DCXX_COMPILER=${CMAKE_CXX_COMPILER}
-                   -P ${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake)
-endif()

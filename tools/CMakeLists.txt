@@ -1,19 +1,20 @@
-file(RELATIVE_PATH private_libraries_from_command
+file(RELATIVE_PATH ferry_private_from_command
      ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/ferry)
+set(ferry_private_from_command ${ferry_private_from_command} PARENT_SCOPE)
 
 # What needs no GPU: result files, reports, and the rules of the doctor and of the trace.
 file(GLOB sources CONFIGURE_DEPENDS results/*.cpp report/*.cpp)
 add_library(ferry_analysis STATIC ${sources} doctor/rules.cpp trace/findings.cpp)
 target_include_directories(ferry_analysis PUBLIC .)
-target_link_libraries(ferry_analysis PUBLIC ferry_internal PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(ferry_analysis PUBLIC ferry_internal PRIVATE ferry_json)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp bench/*.cpp bench/*.cu)
 add_executable(ferry_command ${sources} doctor/survey.cpp
                trace/calibration.cpp trace/collect.cpp trace/symbols.cpp)
-target_link_libraries(ferry_command PRIVATE ferry_analysis CLI11::CLI11)
+target_link_libraries(ferry_command PRIVATE ferry_analysis ferry_cli11)
 target_compile_definitions(ferry_command PRIVATE
                            FERRY_BUILD_TYPE="$<CONFIG>" FERRY_SANITIZERS="${FERRY_SANITIZE}"
-                           FERRY_PRIVATE_LIBRARIES="${private_libraries_from_command}"
+                           FERRY_PRIVATE_LIBRARIES="${ferry_private_from_command}"
                            FERRY_TOOLKIT="${CUDAToolkit_BIN_DIR}/..")
 set_target_properties(ferry_command PROPERTIES
                       OUTPUT_NAME ferry
@@ -36,7 +37,6 @@ function(add_guest_library name exports)
                         CXX_VISIBILITY_PRESET hidden
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/ferry)
   add_dependencies(ferry_command ${name})
-  set_property(GLOBAL APPEND PROPERTY ferry_guest_libraries ${name})
 endfunction()
 
 add_guest_library(ferry-preload "cu*; dlsym" run/hooks.cpp run/dispatch.cpp)

@@ -3,6 +3,7 @@
 It needs a GPU and the `ferry` command on the PATH, and takes a file in which to keep the trace.
 """
 
+import ctypes
 import json
 import os
 import pathlib
@@ -134,33 +135,43 @@ def measure_frameworks(trace: pathlib.Path) -> None:
     print(f"The trace predicted a saving of {predicted:.2f} s, and ferry run saved {saved:.2f} s.")
 
 
-def measure_small_copies(path: pathlib.Path) -> None:
-    """The command's own CUDA calls, on the static runtime, stand for a program's."""
-    medians: dict[bool, Times] = {False: {}, True: {}}
-    for helped in [False, True] * 4:
-        launcher = ["ferry", "run"] if helped else []
-        output_of(*launcher, "ferry", "bench", "latency", "--json", str(path))
-        for row in json.loads(path.read_text())["results"]:
-            medians[helped].setdefault(
-                f"{row['case']} {row['bytes']} {row['direction']}", []
-            ).append(row["median"])
-    alone, under = (
-        statistics.mean(
-            statistics.median(runs) for name, runs in medians[side].items() if "ferry" not in name
-        )
-        for side in (False, True)
-    )
-    print(f"Small and pinned copies take {alone:.2f} us alone, and {under:.2f} us under ferry run.")
+def with_small_copies(times: Times) -> None:
+    """Calls the entry that ferry gives out and the driver's own in turns, in one process."""
+    driver, libc = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libc.so.6")
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    libc.dlvsym.restype = pointer
+    true_dlsym = libc.dlvsym(pointer(libc._handle), b"dlsym", b"GLIBC_2.34")
+    look_up = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_char_p)(true_dlsym)
+    entries = {
+        "alone": look_up(driver._handle, b"cuMemcpyHtoD_v2"),
+        "under ferry run": ctypes.cast(driver.cuMemcpyHtoD_v2, pointer).value,
+    }
+    require(len(set(entries.values())) == 2)
+    context, gpu, pinned = pointer(), pointer(), pointer()
+    require(driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0)
+    require(driver.cuCtxSetCurrent(context) == 0)
+    require(driver.cuMemAlloc_v2(ctypes.byref(gpu), size(2**20)) == 0)
+    require(driver.cuMemAllocHost_v2(ctypes.byref(pinned), size(2**20)) == 0)
+    ctypes.memmove(pinned, os.urandom(2**20), 2**20)
+    works = {"4 KiB pageable": (os.urandom(4096), 4096), "1 MiB pinned": (pinned, 2**20)}
+    for work, (source, nbytes) in works.items():
+        for way, entry in list(entries.items()) * 100:
+            upload = ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, size)(entry)
+            began = time.perf_counter()
+            require(not any(upload(gpu, source, nbytes) for _ in range(100)))
+            times.setdefault(f"{work}, {way}", []).append((time.perf_counter() - began) / 100)
 
 
 def main() -> None:
     if sys.argv[1:2] == ["--as"]:
         times: Times = {}
-        {"torch": with_torch, "others": with_others}[sys.argv[2]](times)
+        programs = {"torch": with_torch, "others": with_others, "small": with_small_copies}
+        programs[sys.argv[2]](times)
         print(json.dumps(times))
         return
+    for name, samples in times_of("small", "ferry", "run").items():
+        print(f"{name}: {statistics.median(samples) * 1e6:.2f} us a call")
     with tempfile.TemporaryDirectory() as folder:
-        measure_small_copies(pathlib.Path(folder, "latency.json"))
         measure_frameworks(pathlib.Path(sys.argv[1] if sys.argv[1:] else f"{folder}/trace.json"))
 
 

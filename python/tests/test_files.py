@@ -119,7 +119,10 @@ ferry.save({str(path)!r}, np.ones(2**20), progress=lambda *_: os.kill(os.getpid(
 @pytest.mark.skipif("FERRY_TEST_MODEL" not in os.environ, reason="needs FERRY_TEST_MODEL")
 def test_a_real_model_loads_as_safetensors_loads_it():
     hub = pytest.importorskip("huggingface_hub")
-    path = hub.hf_hub_download(os.environ["FERRY_TEST_MODEL"], "model.safetensors")
+    try:
+        path = hub.hf_hub_download(os.environ["FERRY_TEST_MODEL"], "model.safetensors")
+    except Exception as failure:
+        pytest.skip(f"the model cannot be downloaded: {failure}")
     expected = safetensors.numpy.load_file(path)
     loaded = ferry.load(os.path.dirname(path))
     assert loaded.keys() == expected.keys()

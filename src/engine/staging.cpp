@@ -76,14 +76,16 @@ class passage {
   }
 
   [[nodiscard]] stores stores_for(std::size_t task) const {
+    if (way_ == direction::down) {
+      return range_.count < limits_.smallest_streamed_destination ? stores::cached
+                                                                  : stores::streaming;
+    }
     const std::ptrdiff_t offset = static_cast<std::ptrdiff_t>(task) * task_bytes_;
-    const bool cached = way_ == direction::up
-                            ? range_.count >= limits_.smallest_cached_upload &&
-                                  threads_ >= limits_.fewest_threads_for_cached_upload &&
-                                  offset >= limits_.streamed_head &&
-                                  range_.count - offset > limits_.streamed_tail
-                            : range_.count < limits_.smallest_streamed_destination;
-    return cached ? stores::cached : stores::streaming;
+    const bool cached = range_.count >= limits_.smallest_cached_upload &&
+                        threads_ >= limits_.fewest_threads_for_cached_upload &&
+                        offset >= limits_.streamed_head &&
+                        range_.count - offset > limits_.streamed_tail;
+    return cached ? stores::demoted : stores::streaming;
   }
 
   [[nodiscard]] byte_range bytes_of(std::size_t first_task, std::size_t count) const {

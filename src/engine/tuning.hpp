@@ -3,6 +3,7 @@
 #include "plan/route.hpp"
 #include "system/byte_size.hpp"
 #include "system/settings.hpp"
+#include "system/vector_copy.hpp"
 
 #include <cstddef>
 
@@ -22,7 +23,7 @@ struct tuning {
 
   /// The most of the ring that one copy uses. An upload's should stay in the last-level cache. A
   /// download's must outlast the workers' own caches, or DMA has to take each line from them.
-  std::ptrdiff_t upload_window = 32 * mib;
+  std::ptrdiff_t upload_window = demotes_stores() ? 48 * mib : 32 * mib;
   std::ptrdiff_t download_window = 64 * mib;
   /// What one DMA moves.
   std::ptrdiff_t shortest_run = 512 * kib;
@@ -30,11 +31,12 @@ struct tuning {
   int runs_in_flight = 3;
 
   /// DMA reads the last-level cache faster than memory, but a worker's own cache at half the speed.
-  /// So an upload packs with cached stores only in its middle, where the link lags behind the
-  /// workers, and only if it has threads enough, since each is slower that way.
-  std::ptrdiff_t streamed_head = 8 * mib;
-  std::ptrdiff_t streamed_tail = 24 * mib;
-  std::ptrdiff_t smallest_cached_upload = 64 * mib;
+  /// So a large upload packs with demoted stores, if it has threads enough, since each is slower
+  /// that way. It streams its ends, where the link is close behind the workers, and long ones on
+  /// a CPU that cannot demote.
+  std::ptrdiff_t streamed_head = demotes_stores() ? 1 * mib : 8 * mib;
+  std::ptrdiff_t streamed_tail = demotes_stores() ? 4 * mib : 24 * mib;
+  std::ptrdiff_t smallest_cached_upload = demotes_stores() ? 32 * mib : 64 * mib;
   int fewest_threads_for_cached_upload = 10;
   /// A smaller destination may well be read from the cache next.
   std::ptrdiff_t smallest_streamed_destination = 1 * mib;

@@ -1,7 +1,6 @@
 #include "io/input_file.hpp"
 
 #include "engine/cpu_copy.hpp"
-#include "io/run_gatherer.hpp"
 #include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
@@ -20,9 +19,6 @@ namespace {
 /// Reading a gap this wide costs about as much as one more call.
 constexpr std::ptrdiff_t widest_gap_to_read = 2 * kib;
 constexpr std::ptrdiff_t scratch_bytes = 64 * kib;
-/// A call for each run costs little if the runs are fewer or longer than this.
-constexpr std::ptrdiff_t fewest_gathered_runs = 16;
-constexpr std::ptrdiff_t longest_gathered_run = 8 * kib;
 
 /// The first axis from which inwards the runs lie close enough to be read with their gaps, and
 /// the bytes that one turn of that axis spans.
@@ -50,49 +46,50 @@ close_axes find_close_axes(const shape& form) {
 class input_file::reading_end final : public host_end {
  public:
   reading_end(const input_file& source, leg positions)
-      : source_(source),
-        positions_(std::move(positions)),
-        gatherer_(source.file_.get(), source.size_) {}
+      : source_(source), positions_(std::move(positions)) {}
 
   void move(byte_range range, std::byte* wire, stores /*kind*/) const override {
-    positions_.for_each_piece(range, wire, [this](const piece& part) { read_piece(part); });
+    // Threads that make many short reads through one descriptor fight over its use count.
+    descriptor own;
+    positions_.for_each_piece(range, wire, [&](const piece& part) {
+      constexpr std::ptrdiff_t most_shared_reads = 16;
+      if (!own && part.strided != nullptr && part.strided->runs() > most_shared_reads) {
+        own = descriptor(::open(source_.file_.path().c_str(), O_RDONLY | O_CLOEXEC));
+      }
+      read_piece((own ? own : source_.file_).get(), part);
+    });
   }
 
  private:
-  void read_piece(const piece& part) const {
+  void read_piece(int from, const piece& part) const {
     const std::ptrdiff_t origin = part.src - unreal_address();
     if (part.strided == nullptr) {
-      source_.read(origin, part.dst, part.bytes);
+      source_.read(from, origin, part.dst, part.bytes);
       return;
     }
     const std::span<const axis> axes = part.strided->axes();
     const close_axes close = find_close_axes(*part.strided);
-    if (close.first == axes.size() && part.strided->run <= longest_gathered_run &&
-        part.strided->runs() >= fewest_gathered_runs &&
-        gatherer_.gather(origin, part.dst, *part.strided)) {
-      return;
-    }
     shape within{.run = part.strided->run};
     for (const axis& each : axes.subspan(close.first)) {
       within.push(each);
     }
     for_each_offset(axes.first(close.first), [&](std::ptrdiff_t offset, std::ptrdiff_t to) {
       if (within.rank == 0) {
-        source_.read(origin + offset, part.dst + to, within.run);
+        source_.read(from, origin + offset, part.dst + to, within.run);
       } else {
-        read_with_gaps(origin + offset, part.dst + to, within, close.turn_bytes);
+        read_with_gaps(from, origin + offset, part.dst + to, within, close.turn_bytes);
       }
     });
   }
 
-  void read_with_gaps(std::ptrdiff_t offset, std::byte* into, shape form,
+  void read_with_gaps(int from, std::ptrdiff_t offset, std::byte* into, shape form,
                       std::ptrdiff_t turn_bytes) const {
     alignas(64) std::byte scratch[scratch_bytes];
     const axis outer = form.axes().front();
     const std::ptrdiff_t most_turns = (scratch_bytes - turn_bytes) / outer.src_stride + 1;
     for (std::ptrdiff_t done = 0; done < outer.extent; done += most_turns) {
       const std::ptrdiff_t turns = std::min(most_turns, outer.extent - done);
-      source_.read(offset + done * outer.src_stride, scratch,
+      source_.read(from, offset + done * outer.src_stride, scratch,
                    (turns - 1) * outer.src_stride + turn_bytes);
       form.axes().front().extent = turns;
       copy_piece({scratch, into + done * outer.dst_stride, form.bytes(), &form}, stores::cached);
@@ -101,7 +98,6 @@ class input_file::reading_end final : public host_end {
 
   const input_file& source_;
   leg positions_;
-  mutable run_gatherer gatherer_;
 };
 
 void refuse_file(const std::filesystem::path& path, std::string_view cause) {
@@ -128,7 +124,7 @@ std::string input_file::text(std::ptrdiff_t offset, std::ptrdiff_t count,
                              std::string_view what) const {
   require_size(static_cast<std::uint64_t>(offset + count), what);
   std::string contents(static_cast<std::size_t>(count), '\0');
-  read(offset, reinterpret_cast<std::byte*>(contents.data()), count);
+  read(file_.get(), offset, reinterpret_cast<std::byte*>(contents.data()), count);
   return contents;
 }
 
@@ -144,10 +140,11 @@ std::unique_ptr<host_end> input_file::open(leg positions) const {
   return std::make_unique<reading_end>(*this, std::move(positions));
 }
 
-void input_file::read(std::ptrdiff_t offset, std::byte* into, std::ptrdiff_t count) const {
+void input_file::read(int from, std::ptrdiff_t offset, std::byte* into,
+                      std::ptrdiff_t count) const {
   for (std::ptrdiff_t done = 0; done < count;) {
     const ssize_t got =
-        pread(file_.get(), into + done, static_cast<std::size_t>(count - done), offset + done);
+        pread(from, into + done, static_cast<std::size_t>(count - done), offset + done);
     if (got == 0) {
       refuse_file(path_, fmt::format("it was truncated while open: it had {} bytes, and byte {} "
                                      "is gone; load it once its writer has ended",

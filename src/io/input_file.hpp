@@ -12,7 +12,7 @@ namespace ferry::detail {
 /// Throws the `file_error` for something wrong with what `path` holds.
 [[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view cause);
 
-/// An open regular file. It is read by calls alone, since touching a mapped file that is cut
+/// An open regular file. It is read by calls and never mapped, since a mapped file that is cut
 /// short kills the process. Failures are `file_error`s.
 class input_file final : public byte_store {
  public:
@@ -34,7 +34,7 @@ class input_file final : public byte_store {
  private:
   class reading_end;
 
-  void read(std::ptrdiff_t offset, std::byte* into, std::ptrdiff_t count) const;
+  void read(int from, std::ptrdiff_t offset, std::byte* into, std::ptrdiff_t count) const;
   [[noreturn]] void fail(int code) const;
 
   std::filesystem::path path_;

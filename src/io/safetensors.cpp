@@ -36,9 +36,9 @@ struct entry {
 };
 
 /// Turns each tensor of a header into a `stored_array` as soon as its last field has been seen.
-class header_reader {
+class entry_collector {
  public:
-  header_reader(std::shared_ptr<const input_file> source, std::ptrdiff_t data_start)
+  entry_collector(std::shared_ptr<const input_file> source, std::ptrdiff_t data_start)
       : source_(std::move(source)), data_start_(data_start) {}
 
   void visit(std::span<const std::string> keys, const json_value& value) {
@@ -208,7 +208,7 @@ file_contents read_safetensors(const std::shared_ptr<const input_file>& source) 
   std::memcpy(&length, source->text(0, length_bytes, "the header").data(), length_bytes);
   require_header_size(*source, length);
   const auto header_bytes = static_cast<std::ptrdiff_t>(length);
-  header_reader reader(source, length_bytes + header_bytes);
+  entry_collector reader(source, length_bytes + header_bytes);
   walk_json(*source, source->text(length_bytes, header_bytes, "the header"),
             [&](auto keys, const json_value& value) { reader.visit(keys, value); });
   return reader.finish();

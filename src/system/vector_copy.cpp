@@ -5,6 +5,7 @@
 #include <cstring>
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -23,6 +24,16 @@ constexpr std::size_t line = 64;
 using line_copier = void(const std::byte* src, std::byte* dst, std::size_t bytes,
                          std::ptrdiff_t ahead) noexcept;
 
+/// Demotes the line that was stored some while ago. It is a hint, so any address and any CPU will
+/// do.
+template <stores Kind>
+[[gnu::always_inline]] inline void demote_behind(
+    [[maybe_unused]] const std::byte* stored) noexcept {
+  if constexpr (Kind == stores::demoted) {
+    asm volatile("cldemote -2048(%0)" : : "r"(stored));
+  }
+}
+
 template <stores Kind>
 [[gnu::target("avx512f")]] void lines_avx512(const std::byte* src, std::byte* dst,
                                              std::size_t bytes, std::ptrdiff_t ahead) noexcept {
@@ -34,6 +45,7 @@ template <stores Kind>
     } else {
       __builtin_prefetch(dst + at + contiguous_prefetch, 1, 2);
       _mm512_store_si512(dst + at, value);
+      demote_behind<Kind>(dst + at);
     }
   }
 }
@@ -54,12 +66,13 @@ template <stores Kind>
       __builtin_prefetch(dst + at + contiguous_prefetch, 1, 2);
       _mm256_store_si256(to, low);
       _mm256_store_si256(to + 1, high);
+      demote_behind<Kind>(dst + at);
     }
   }
 }
 
 /// Whole destination lines by vectors, and the ends by `memcpy`.
-template <line_copier Cached, line_copier Streaming>
+template <line_copier Cached, line_copier Demoted, line_copier Streaming>
 void copy_by_lines(const std::byte* src, std::byte* dst, std::size_t bytes, stores kind,
                    std::ptrdiff_t ahead) noexcept {
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(dst) % line;
@@ -71,7 +84,8 @@ void copy_by_lines(const std::byte* src, std::byte* dst, std::size_t bytes, stor
   if (head != 0) {
     std::memcpy(dst, src, head);
   }
-  (kind == stores::streaming ? Streaming : Cached)(src + head, dst + head, body, ahead);
+  line_copier* const keeping = kind == stores::demoted ? Demoted : Cached;
+  (kind == stores::streaming ? Streaming : keeping)(src + head, dst + head, body, ahead);
   if (const std::size_t done = head + body; done != bytes) {
     std::memcpy(dst + done, src + done, bytes - done);
   }
@@ -85,8 +99,10 @@ std::span<const vector_unit> vector_units() noexcept {
 #ifdef __x86_64__
   static constexpr std::array units{
       vector_unit{"AVX-512",
-                  copy_by_lines<lines_avx512<stores::cached>, lines_avx512<stores::streaming>>},
-      vector_unit{"AVX2", copy_by_lines<lines_avx2<stores::cached>, lines_avx2<stores::streaming>>},
+                  copy_by_lines<lines_avx512<stores::cached>, lines_avx512<stores::demoted>,
+                                lines_avx512<stores::streaming>>},
+      vector_unit{"AVX2", copy_by_lines<lines_avx2<stores::cached>, lines_avx2<stores::demoted>,
+                                        lines_avx2<stores::streaming>>},
       vector_unit{"portable", copy_portable}};
   static const std::size_t missing = [] {
     __builtin_cpu_init();
@@ -99,6 +115,16 @@ std::span<const vector_unit> vector_units() noexcept {
 #else
   static constexpr std::array units{vector_unit{"portable", copy_portable}};
   return units;
+#endif
+}
+
+bool demotes_stores() noexcept {
+#ifdef __x86_64__
+  std::array<unsigned, 4> registers{};
+  auto& [eax, ebx, ecx, edx] = registers;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_CLDEMOTE) != 0;
+#else
+  return false;
 #endif
 }
 

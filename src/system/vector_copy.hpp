@@ -7,8 +7,11 @@
 namespace ferry::detail {
 
 /// Streaming stores bypass the cache, and need a `store_fence` before another thread or a device
-/// is told of them.
-enum class stores : unsigned char { cached, streaming };
+/// is told of them. Demoted ones are cached, and soon pushed on to the cache that all cores share.
+enum class stores : unsigned char { cached, demoted, streaming };
+
+/// Whether demoted stores differ from cached ones on this CPU.
+[[nodiscard]] bool demotes_stores() noexcept;
 
 /// How far ahead to prefetch a contiguous source. The hardware's own stops at every 4 KiB.
 inline constexpr std::ptrdiff_t contiguous_prefetch = 2048;

@@ -103,7 +103,7 @@ TEST(Topology, CountsTheCpusThatAreReallyOurs) {
 TEST(VectorCopy, EveryUnitCopiesExactlyItsRange) {
   const bytes source = random_bytes(1024);
   for (const vector_unit& unit : vector_units()) {
-    for (const stores kind : {stores::cached, stores::streaming}) {
+    for (const stores kind : {stores::cached, stores::demoted, stores::streaming}) {
       for (std::size_t offset = 0; offset < 70; offset += 3) {
         for (const std::size_t count : {0U, 1U, 63U, 64U, 65U, 127U, 128U, 700U}) {
           bytes actual(1024);

@@ -8,6 +8,7 @@
 #include <ferry/texture.hpp>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>

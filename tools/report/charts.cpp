@@ -5,6 +5,7 @@
 #include "system/byte_size.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

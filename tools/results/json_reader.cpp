@@ -3,6 +3,7 @@
 #include "results/text_file.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace ferry::tools {
 namespace {

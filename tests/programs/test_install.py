@@ -1,0 +1,100 @@
+"""The installed prefix, after a move, from other projects and from the docs' own code."""
+
+import pathlib
+import re
+import shutil
+import sys
+
+import pytest
+from command import BUILD, ON_GPU, on_host, run
+
+SOURCE = pathlib.Path(__file__).parents[2]
+PAGES = [SOURCE / "README.md", *sorted(SOURCE.glob("docs/*.md"))]
+
+
+def code_in(language):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.M | re.S)]
+
+
+def cached(name):
+    return re.search(rf"^{name}:\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)[1]
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "--install", BUILD, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+def build_project(prefix, source, *options):
+    toolkit = pathlib.Path(cached("CMAKE_CUDA_COMPILER"))
+    places = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCUDAToolkit_ROOT={toolkit.parents[1]}"]
+    run("cmake", "-S", source, "-B", "build", *places, f"-DCMAKE_CUDA_COMPILER={toolkit}", *options)
+    run("cmake", "--build", "build")
+
+
+@on_host
+def test_the_command_works(prefix):
+    assert "ferry" in run(prefix / "bin/ferry", "bench", "--size", "1M", "--repeat", 1).stdout
+    assert f"{prefix}/" in run(prefix / "bin/ferry", "run", "printenv", "LD_PRELOAD").stdout
+
+
+@on_host
+def test_the_docs_cmake_builds_a_project_without_nvcc(prefix):
+    [lines] = [block for block in code_in("cmake") if "find_package" in block]
+    start = "cmake_minimum_required(VERSION 3.25)\nproject(app CXX)\nadd_executable(app app.cpp)\n"
+    pathlib.Path("CMakeLists.txt").write_text(start + lines)
+    shutil.copy(SOURCE / "examples/round_trip.cpp", "app.cpp")
+    build_project(prefix, ".")
+    assert run("build/app").stdout == "7 1007 ... 999007\n"
+
+
+@on_host
+def test_a_project_with_nvcc_builds_and_cannot_index_device_memory(prefix):
+    build_project(prefix, SOURCE / "tests/package", "-DWITH_NVCC=ON")
+    run("build/consumer")
+    refused = run("cmake", "--build", "build", "--target", "host_indexes_device", check=False)
+    assert "calling a __device__ function" in refused.stdout + refused.stderr
+
+
+@on_host
+def test_the_docs_cpp_builds_with_pkg_config_and_runs(prefix, needs):
+    headers = ["ferry/ferry.hpp", "cstdint", "iostream", "vector"]
+    blocks = [re.sub(r"^#include.*", "", block, flags=re.M) for block in code_in("cpp")]
+    assert len(blocks) >= 5
+    text = "".join(f"#include <{header}>\n" for header in headers)
+    text += "int main() {\n" + "".join(f"{{\n{block}}}\n" for block in blocks) + "}\n"
+    pathlib.Path("docs.cpp").write_text(text)
+    [description] = prefix.glob("lib*/**/ferry.pc")
+    tool = needs(shutil.which("pkg-config"), "pkg-config")
+    flags = run(tool, "--cflags", "--libs", description).stdout.split()
+    path = f"-Wl,-rpath,{description.parents[1]}"
+    run(cached("CMAKE_CXX_COMPILER"), "-std=c++20", "docs.cpp", *flags, path)
+    run("./a.out")
+
+
+@pytest.mark.parametrize("block", code_in("python"), ids=lambda block: block.split("\n")[2][:40])
+def test_the_docs_python_runs(block):
+    if "import torch" not in block or ON_GPU:
+        run(sys.executable, "-c", block, env={"PYTHONPATH": str(BUILD / "python")})
+    assert compile(block, "docs", "exec")
+
+
+@on_host
+def test_the_docs_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert target.startswith("https:") or (page.parent / target).exists(), (page, target)
+
+
+@on_host
+def test_only_what_the_headers_declare_is_exported():
+    declared = "".join(header.read_text() for header in SOURCE.glob("include/**/*.hpp"))
+    names = run("nm", "-DCj", "--defined-only", BUILD / "lib/libferry.so").stdout.splitlines()
+    assert len(names) > 50
+    for name in names:
+        path = re.fullmatch(r"(?:[\w ]+ for )?ferry::([\w:~]+).*", name)
+        assert path, name
+        assert all(re.search(rf"{part}\b", declared) for part in path[1].split("::")), name
