@@ -32,8 +32,7 @@ float widen(half value) {
   const auto bits = static_cast<std::uint32_t>(value);
   const std::uint32_t magnitude = (bits & 0x7fffU) << 13U;
   // Scaling by the difference of the exponent biases serves subnormal numbers too.
-  const std::uint32_t scaled =
-      std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) * 0x1p112F);
+  const auto scaled = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) * 0x1p112F);
   return std::bit_cast<float>((bits << 16U & sign_bit) |
                               ((bits & 0x7c00U) == 0x7c00U ? magnitude | infinity_bits : scaled));
 }

@@ -11,8 +11,8 @@ namespace ferry::detail {
 
 /// Where no real memory lies. Layouts of bytes that have no address count from here.
 [[nodiscard]] inline std::byte* unreal_address() noexcept {
-  return reinterpret_cast<std::byte*>(std::uintptr_t{1}
-                                      << 61U);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<std::byte*>(std::uintptr_t{1} << 61U);
 }
 
 /// As "(3, 4)".

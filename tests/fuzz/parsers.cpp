@@ -1,5 +1,6 @@
 // libFuzzer's entry for every parser. Any outcome but a result or a `ferry::error` is a finding.
 #include "io/formats.hpp"
+#include "plan/extents.hpp"
 #include "report/compare.hpp"
 #include "report/host_list.hpp"
 #include "report/page.hpp"

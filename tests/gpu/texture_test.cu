@@ -14,9 +14,9 @@ namespace {
 template <class Texture, class Result>
 __global__ void sample(Texture texture, view<const float3, 1> points, view<Result, 1> out) {
   const float3 at = points[threadIdx.x];
-  if constexpr (std::is_invocable_v<Texture, float, float, float>) {
+  if constexpr (requires { texture(at.x, at.y, at.z); }) {
     out[threadIdx.x] = texture(at.x, at.y, at.z);
-  } else if constexpr (std::is_invocable_v<Texture, float, float>) {
+  } else if constexpr (requires { texture(at.x, at.y); }) {
     out[threadIdx.x] = texture(at.x, at.y);
   } else {
     out[threadIdx.x] = texture(at.x);

@@ -261,9 +261,9 @@ void contexts() {
 
 void threads() {
   CUcontext context = start();
-  std::vector<std::jthread> all;
-  for (unsigned seed = 0; seed < 6; ++seed) {
-    all.emplace_back([=] {
+  std::vector<std::jthread> all(6);
+  for (unsigned seed = 0; seed < all.size(); ++seed) {
+    all[seed] = std::jthread([=] {
       must(cuCtxSetCurrent(context));
       round_trip(seed);
     });

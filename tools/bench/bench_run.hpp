@@ -35,8 +35,8 @@ struct contender {
 /// One run of a suite: its options, and the results so far.
 class bench_run {
  public:
-  bench_run(std::string suite, const bench_options& options)
-      : suite_(std::move(suite)), options_(options) {}
+  bench_run(std::string suite, bench_options options)
+      : suite_(std::move(suite)), options_(std::move(options)) {}
 
   [[nodiscard]] const bench_options& options() const noexcept { return options_; }
 

@@ -109,7 +109,7 @@ class file_bench {
 
   template <class View, class Visit>
   static void for_each_tensor(View all, Visit&& visit) {
-    const std::ptrdiff_t each = detail::divide_up<std::ptrdiff_t>(all.extent(0), 100);
+    const auto each = detail::divide_up<std::ptrdiff_t>(all.extent(0), 100);
     for (std::ptrdiff_t first = 0; first < all.extent(0); first += each) {
       visit(std::to_string(first), all.slice(0, first, std::min(first + each, all.extent(0))));
     }

@@ -118,8 +118,7 @@ int wait_forwarding(pid_t child, const sigset_t& signals) {
 std::optional<fs::path> own_library(const char* name) {
   const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
   for (const char* relative : {FERRY_PRIVATE_LIBRARIES, "../lib/ferry"}) {
-    if (const fs::path library = (folder / relative / name).lexically_normal();
-        fs::exists(library)) {
+    if (fs::path library = (folder / relative / name).lexically_normal(); fs::exists(library)) {
       return library;
     }
   }

@@ -65,7 +65,7 @@ std::optional<std::string> prepare_output(const std::optional<std::string>& patt
   std::string path = *pattern;
   const bool by_rank = fill_in(path, "{rank}", std::to_string(place.rank));
   const bool by_host = fill_in(path, "{host}", host_name());
-  if (place.ranks > 1 && !by_rank && !(by_host && detail::current_settings().local_ranks == 1)) {
+  if (place.ranks > 1 && !by_rank && (!by_host || detail::current_settings().local_ranks > 1)) {
     throw usage_error(fmt::format(
         "ferry: several of the {} ranks would write '{}'; put {{rank}} in the name, as in "
         "'out/{{host}}-{{rank}}.json'",

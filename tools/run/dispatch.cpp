@@ -82,7 +82,7 @@ outcome try_large(const copy_call& call) {
   if (up == (src->kind == memory_kind::device)) {
     return outcome::same_side;
   }
-  if ((up ? src : dst)->kind == memory_kind::pinned) {
+  if ((up ? src->kind : dst->kind) == memory_kind::pinned) {
     return outcome::pinned;
   }
   if ((up ? call.src : call.dst).type == CU_MEMORYTYPE_DEVICE ||

@@ -16,6 +16,6 @@ void launch_fill(std::byte* dst, const shape& form, std::span<const std::byte> v
                  cudaStream_t stream);
 void launch_add(const addition& sum, cudaStream_t stream);
 void launch_simple_matmul(const matrix_product& product, cudaStream_t stream);
-void launch_tuned_matmul(const matrix_product& product, int multiprocessors, cudaStream_t stream);
+void launch_tuned_matmul(const matrix_product& given, int multiprocessors, cudaStream_t stream);
 
 }  // namespace ferry::detail

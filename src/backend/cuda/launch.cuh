@@ -15,7 +15,8 @@ namespace ferry::detail {
 template <class... Params>
 void launch(void (*kernel)(Params...), dim3 grid, dim3 block, std::size_t shared_bytes,
             cudaStream_t stream, const std::type_identity_t<Params>&... params) {
-  std::array<void*, sizeof...(Params)> addresses{const_cast<Params*>(&params)...};
+  std::array<void*, sizeof...(Params)> addresses{
+      static_cast<void*>(const_cast<Params*>(&params))...};
   // The first launch loads the kernel, which allocates.
   const relaxed_capture relaxed;
   require(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, addresses.data(),

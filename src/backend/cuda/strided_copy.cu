@@ -100,7 +100,8 @@ bool launch_if_transposed(const std::byte* src, std::byte* dst, const shape& for
   };
   transposition plan{*src_dense, *dst_dense, tiles_of(*src_dense), tiles_of(*dst_dense), {}};
   for (auto each = axes.end(); each != axes.begin();) {
-    if (--each != src_dense && each != dst_dense) {
+    --each;
+    if (each != src_dense && each != dst_dense) {
       plan.rest.add_outer(*each);
     }
   }
