@@ -168,8 +168,9 @@ bool try_single_call(const piece& part, operation& call) {
   // Without workers, the driver's own download is as fast as the ring's.
   const bool small = !src.partly_pinned && !dst.partly_pinned &&
                      (way == route::staged_up || way == route::staged_down) &&
-                     (part.bytes < limits.smallest_staged ||
-                      (way == route::staged_down && workers_for(src.device).threads() == 1));
+                     (way == route::staged_up ? part.bytes < limits.smallest_staged
+                                              : part.bytes < limits.smallest_staged_download ||
+                                                    workers_for(src.device).threads() == 1);
   if (!small && way != route::direct && way != route::dma) {
     return false;
   }

@@ -40,8 +40,9 @@ class passage {
         threads_(static_cast<int>(std::clamp<std::ptrdiff_t>(
             range.count / limits_.bytes_per_thread, 1,
             std::min({workers.threads(), host.most_threads(), limits_.most_staging_threads})))),
-        task_bytes_(power_of_two_within(range.count / threads_ / 4, limits_.smallest_task,
-                                        limits_.largest_task)),
+        task_bytes_(power_of_two_within(
+            range.count / threads_ / 4, limits_.smallest_task,
+            way == direction::up ? limits_.largest_upload_task : limits_.largest_task)),
         tasks_(tasks_in(range.count)),
         slots_(std::min(tasks_, window.size() / static_cast<std::size_t>(task_bytes_))),
         longest_run_(std::clamp<std::size_t>(tasks_ == slots_ ? slots_ : slots_ / 4, 1,
@@ -197,15 +198,17 @@ class passage {
 }  // namespace
 
 void stage(direction way, const host_end& host, const device_end& device, std::ptrdiff_t bytes) {
+  static const bool can_demote = demotes_stores();
   const tuning& limits = current_tuning();
   worker_pool& workers = workers_for(active_backend().current_device());
+  const bool demoted = way == direction::up && bytes >= limits.smallest_cached_upload && can_demote;
   // Stands in when the ring is full. The driver then stages it, more slowly.
   page_mapping pageable_window;
   for (std::ptrdiff_t done = 0; done < bytes;) {
     const auto wanted = static_cast<std::size_t>(
         std::min(round_up(bytes - done, limits.largest_task),
                  way == direction::up ? limits.upload_window : limits.download_window));
-    const std::optional<staging_window> pinned = staging_window::lease(wanted);
+    const std::optional<staging_window> pinned = staging_window::lease(wanted, demoted);
     if (!pinned && pageable_window.data() == nullptr) {
       pageable_window = page_mapping(std::min(wanted, 4 * mib));
     }

@@ -13,17 +13,20 @@ namespace ferry::detail {
 struct tuning {
   /// Smaller dense copies go straight to the driver, which is done before a worker would wake.
   std::ptrdiff_t smallest_staged = 1 * mib;
+  /// The driver is faster down than up, and so stays ahead of sleeping workers for longer.
+  std::ptrdiff_t smallest_staged_download = 2 * mib;
 
   /// What one thread packs at a time. Powers of two.
   std::ptrdiff_t smallest_task = 32 * kib;
   std::ptrdiff_t largest_task = 256 * kib;
+  std::ptrdiff_t largest_upload_task = 128 * kib;
   /// A copy wakes one more thread for each of these.
   std::ptrdiff_t bytes_per_thread = 128 * kib;
   int most_staging_threads = most_threads;
 
   /// The most of the ring that one copy uses. An upload's should stay in the last-level cache. A
   /// download's must outlast the workers' own caches, or DMA has to take each line from them.
-  std::ptrdiff_t upload_window = demotes_stores() ? 48 * mib : 32 * mib;
+  std::ptrdiff_t upload_window = 32 * mib;
   std::ptrdiff_t download_window = 64 * mib;
   /// What one DMA moves.
   std::ptrdiff_t shortest_run = 512 * kib;
@@ -35,7 +38,7 @@ struct tuning {
   /// that way. It streams its ends, where the link is close behind the workers, and long ones on
   /// a CPU that cannot demote.
   std::ptrdiff_t streamed_head = demotes_stores() ? 1 * mib : 8 * mib;
-  std::ptrdiff_t streamed_tail = demotes_stores() ? 4 * mib : 24 * mib;
+  std::ptrdiff_t streamed_tail = demotes_stores() ? 2 * mib : 24 * mib;
   std::ptrdiff_t smallest_cached_upload = demotes_stores() ? 32 * mib : 64 * mib;
   int fewest_threads_for_cached_upload = 10;
   /// A smaller destination may well be read from the cache next.

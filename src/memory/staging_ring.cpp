@@ -94,7 +94,7 @@ class ring_directory {
 
 }  // namespace
 
-std::optional<staging_window> staging_window::lease(std::size_t bytes) {
+std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm) {
   std::shared_ptr<staging_ring> ring = ring_directory::get().current();
   if (ring == nullptr) {
     return std::nullopt;
@@ -110,7 +110,7 @@ std::optional<staging_window> staging_window::lease(std::size_t bytes) {
   // at half speed to lines that a worker's cache still holds, so those are reused last.
   std::size_t best_offset = 0;
   std::size_t best_size = 0;
-  for (const std::size_t from : {ring->cursor, std::size_t{0}}) {
+  for (const std::size_t from : {warm ? 0 : ring->cursor, std::size_t{0}}) {
     std::size_t gap_begin = from;
     const auto consider = [&](std::size_t gap_end) {
       if (gap_end > gap_begin && std::min(gap_end - gap_begin, wanted) > best_size) {

@@ -14,7 +14,8 @@ class staging_window {
  public:
   /// Up to `bytes`, but never more than half of what is free, so that a stalled copy leaves room
   /// for the others. Nothing if the ring is full, or cannot be pinned. It never waits for a copy.
-  [[nodiscard]] static std::optional<staging_window> lease(std::size_t bytes);
+  /// A `warm` one is the same part each time if it can be, and so stays in the last-level cache.
+  [[nodiscard]] static std::optional<staging_window> lease(std::size_t bytes, bool warm = false);
 
   /// The most that `lease` gives.
   [[nodiscard]] static std::size_t largest();

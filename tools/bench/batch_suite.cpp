@@ -124,7 +124,7 @@ void measure_batch(bench_run& run) {
                         by_index ? "by index" : "batch");
         table.add(
             fmt::format("{} {}", variant, direction_name(up)),
-            run.race({variant, direction_name(up), blocks.bytes()}, cases, run.repeat(15, 3)));
+            run.race({variant, direction_name(up), blocks.bytes()}, cases, run.repeat(10, 3)));
       }
     }
   }

@@ -43,7 +43,7 @@ class strided_suite {
         table.add(fmt::format("{} {}", format_byte_size(width), direction_name(up)),
                   run_.race({fmt::format("{} rows of {} B", memory, width), direction_name(up),
                              rows.bytes()},
-                            cases, repeat_));
+                            cases, width < 1024 ? run_.repeat(3, 2) : repeat_));
       }
     }
     table.print(fmt::format(

@@ -42,7 +42,7 @@ class sweep {
                              ferry_mover("ferry", crossing(up, pageable_, device_), bytes, cache),
                              cuda_mover("pinned", crossing(up, pinned_, device_), bytes, cache)};
       const int repeat =
-          run_.repeat(static_cast<int>(std::clamp<std::size_t>(4 * gib / bytes, 10, 200)), 5);
+          run_.repeat(static_cast<int>(std::clamp<std::size_t>(4 * gib / bytes, 5, 200)), 5);
       add_row(rows, run_.race({variant, direction_name(up), bytes}, cases, repeat));
     }
     print_table(fmt::format("Cache-{}, {} (medians)", variant, direction_name(up)), rows);
@@ -51,7 +51,7 @@ class sweep {
   void after_idleness(bool up) {
     text_table rows;
     for (const std::size_t bytes :
-         sizes_up_to(std::min(largest_, 4 * mib), {4 * kib, 256 * kib, mib})) {
+         sizes_up_to(std::min(largest_, 2 * mib), {4 * kib, 256 * kib, mib})) {
       std::array cases{
           cuda_mover("pageable", crossing(up, pageable_, device_), bytes, cache_state::hot),
           ferry_mover("ferry", crossing(up, pageable_, device_), bytes, cache_state::hot)};

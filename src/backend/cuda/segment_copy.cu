@@ -11,9 +11,11 @@ constexpr unsigned threads = 256;
 constexpr std::ptrdiff_t most_bytes_per_block = 32 << 10;
 
 // The table travels in the kernel's arguments, so it needs no memory of its own and a graph can
-// replay it. CUDA 12.1 raised their limit from 4 KiB to 32.
+// replay it. CUDA 12.1 raised their limit from 4 KiB to 32, for Volta and later.
 constexpr unsigned short_table = 192;
-constexpr unsigned long_table = CUDART_VERSION >= 12010 ? 1600 : short_table;
+constexpr int oldest_target = std::min({__CUDA_ARCH_LIST__});
+constexpr unsigned long_table =
+    CUDART_VERSION >= 12010 && oldest_target >= 700 ? 1600 : short_table;
 
 template <unsigned Capacity>
 struct segment_table {
