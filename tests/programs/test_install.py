@@ -1,5 +1,6 @@
 """The installed prefix, after a move, from other projects and from the docs' own code."""
 
+import importlib.util
 import pathlib
 import re
 import shutil
@@ -77,7 +78,7 @@ def test_the_docs_cpp_builds_with_pkg_config_and_runs(prefix, needs):
 
 @pytest.mark.parametrize("block", code_in("python"), ids=lambda block: block.split("\n")[2][:40])
 def test_the_docs_python_runs(block):
-    if "import torch" not in block or ON_GPU:
+    if "torch" not in block or (ON_GPU and importlib.util.find_spec("torch")):
         run(sys.executable, "-c", block, env={"PYTHONPATH": str(BUILD / "python")})
     assert compile(block, "docs", "exec")
 
@@ -85,7 +86,7 @@ def test_the_docs_python_runs(block):
 @on_host
 def test_the_docs_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        for target in re.findall(r"[^[]\]\(([^)#]+)", page.read_text()):
             assert target.startswith("https:") or (page.parent / target).exists(), (page, target)
 
 
