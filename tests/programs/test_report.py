@@ -61,6 +61,15 @@ def test_a_bad_file_is_named_with_its_cause(change, cause):
     assert pathlib.Path("out.html").read_text() == "old"
 
 
+def test_whole_numbers_may_have_a_point():
+    assert csv_of(write("a", [row(bytes=4096.0)], schema=1.0))[0]["bytes"] == "4096"
+
+
+def test_an_empty_hostfile_is_refused():
+    pathlib.Path("hosts").write_text("# none\n")
+    assert "no host" in ferry("report", write("a", []), "--hostfile", "hosts", check=False).stderr
+
+
 def test_an_input_is_never_overwritten():
     assert ferry("report", write("a", [row()]), "-o", "./a", check=False).returncode == 2
     assert read("a")["schema"] == 1

@@ -91,7 +91,11 @@ std::vector<std::string> read_hosts(const std::filesystem::path& path) {
   for (std::string line; std::getline(lines, line);) {
     list += line.substr(0, line.find('#')) + ' ';
   }
-  return parse_hosts(list);
+  std::vector<std::string> hosts = parse_hosts(list);
+  if (hosts.empty()) {
+    detail::refuse_file(path, "it names no host; list one on each line");
+  }
+  return hosts;
 }
 
 std::string short_host_name(std::string name) {

@@ -5,6 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cmath>
+
 namespace ferry::tools {
 namespace {
 
@@ -24,8 +26,11 @@ bool store(std::string& field, key_path /*keys*/, const json_value& value) {
 }
 
 bool store(std::size_t& field, key_path /*keys*/, const json_value& value) {
-  field = value.count;
-  return value.is == kind::count;
+  // Some tools write 1 back as 1.0.
+  const bool whole = value.is == kind::number && value.number >= 0 && value.number < 0x1p53 &&
+                     std::trunc(value.number) == value.number;
+  field = whole ? static_cast<std::size_t>(value.number) : value.count;
+  return whole || value.is == kind::count;
 }
 
 bool store(double& field, key_path /*keys*/, const json_value& value) {
@@ -89,11 +94,13 @@ void require_known_schema(const detail::input_file& source, std::string_view tex
   if (text[start] != '{') {
     refuse_as_foreign(source.path());
   }
-  std::uint64_t schema = 0;
+  std::size_t schema = 0;
   int parts = 0;
   walk_json(source, text, [&](key_path keys, const json_value& value) {
     if (keys.size() == 1) {
-      schema = keys[0] == "schema" && value.is == kind::count ? value.count : schema;
+      if (keys[0] == "schema" && !store(schema, {}, value)) {
+        schema = 0;
+      }
       parts += keys[0] == "backend" || keys[0] == "machine" || keys[0] == "results" ? 1 : 0;
     }
   });
