@@ -23,7 +23,8 @@ add_library(ferry SHARED $<TARGET_OBJECTS:ferry_internal>)
 add_library(ferry::ferry ALIAS ferry)
 target_include_directories(ferry INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(ferry INTERFACE cxx_std_20 cuda_std_20)
+# A parent project need not have CUDA as a language.
+target_compile_features(ferry INTERFACE cxx_std_20 $<$<NOT:$<CUDA_COMPILER_ID:>>:cuda_std_20>)
 target_link_libraries(ferry
                       PUBLIC CUDA::cudart_static ferry::cccl
                       PRIVATE ferry_fmt Threads::Threads ferry_hwloc ${CMAKE_DL_LIBS})
