@@ -20,8 +20,7 @@ set_target_properties(ferry_command PROPERTIES
                       OUTPUT_NAME ferry
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Optimising these takes most of a minute, and gains nothing that a user could notice.
-set_source_files_properties(cli/main.cpp results/json_writer.cpp PROPERTIES
-                            COMPILE_OPTIONS -O0 SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(cli/main.cpp results/json_writer.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # A library that enters other programs. It brings its own C++ runtime, since theirs may be older,
 # and exports only what `exports` matches.

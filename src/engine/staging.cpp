@@ -198,10 +198,10 @@ class passage {
 }  // namespace
 
 void stage(direction way, const host_end& host, const device_end& device, std::ptrdiff_t bytes) {
-  static const bool can_demote = demotes_stores();
   const tuning& limits = current_tuning();
   worker_pool& workers = workers_for(active_backend().current_device());
-  const bool demoted = way == direction::up && bytes >= limits.smallest_cached_upload && can_demote;
+  const bool demoted =
+      way == direction::up && bytes >= limits.smallest_cached_upload && demotes_stores();
   // Stands in when the ring is full. The driver then stages it, more slowly.
   page_mapping pageable_window;
   for (std::ptrdiff_t done = 0; done < bytes;) {

@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <limits>
+#include <utility>
 #include <vector>
 
 namespace ferry::detail {
@@ -169,11 +170,28 @@ class blocks {
   bool listed_ = false;
 };
 
-void match_extents(blocks& src, blocks& dst) {
-  if (src.memory().extents != dst.memory().extents && !src.unflatten(dst) && !dst.unflatten(src)) {
-    refuse_shapes(src.memory(), dst.memory());
+/// Both operands, checked against each other.
+struct matched_blocks {
+  matched_blocks(const operand& given_src, const operand& given_dst)
+      : src(given_src, side::src), dst(given_dst, side::dst) {
+    if (src.memory().extents != dst.memory().extents && !src.unflatten(dst) &&
+        !dst.unflatten(src)) {
+      refuse_shapes(src.memory(), dst.memory());
+    }
   }
-}
+
+  [[nodiscard]] bool empty() const { return dst.memory().bytes() == 0; }
+  [[nodiscard]] bool listed() const { return src.listed() || dst.listed(); }
+
+  /// The layouts of one block of each side, or of all of it if neither is listed.
+  [[nodiscard]] std::pair<layout, layout> layouts() const {
+    const std::size_t first_axis = listed() ? 1 : 0;
+    return {src.axes_from(first_axis), dst.axes_from(first_axis)};
+  }
+
+  blocks src;
+  blocks dst;
+};
 
 piece outline(const layout& memory, copy_list& list) {
   const box all = ordered_by(shape_of(memory), side::dst);
@@ -198,19 +216,16 @@ void group_if_apart(const blocks& src, const blocks& dst, std::size_t first, cop
 
 void describe_as(const operand& given_src, const operand& given_dst, bool in_order,
                  copy_list& list) {
-  blocks src(given_src, side::src);
-  blocks dst(given_dst, side::dst);
-  match_extents(src, dst);
-  if (dst.memory().bytes() == 0) {
+  const matched_blocks both(given_src, given_dst);
+  if (both.empty()) {
     return;
   }
-  const bool listed = src.listed() || dst.listed();
-  const layout read = src.axes_from(listed ? 1 : 0);
-  const layout written = dst.axes_from(listed ? 1 : 0);
+  const auto& [src, dst] = both;
+  const auto [read, written] = both.layouts();
   const shape form = shape_of(read, written);
   const box each = in_order ? box{.form = merged(form)} : ordered_by(form, side::dst);
   require_distinct_destination(each.form);
-  if (!listed) {
+  if (!both.listed()) {
     list.add(read.data, written.data, each);
     return;
   }
@@ -242,17 +257,14 @@ void describe_in_order(const operand& src, const operand& dst, copy_list& list) 
 
 void for_each_block(const operand& given_src, const operand& given_dst,
                     const std::function<void(const layout&, const layout&)>& visit) {
-  blocks src(given_src, side::src);
-  blocks dst(given_dst, side::dst);
-  match_extents(src, dst);
-  if (dst.memory().bytes() == 0) {
+  const matched_blocks both(given_src, given_dst);
+  if (both.empty()) {
     return;
   }
-  const bool listed = src.listed() || dst.listed();
-  layout read = src.axes_from(listed ? 1 : 0);
-  layout written = dst.axes_from(listed ? 1 : 0);
+  const auto& [src, dst] = both;
+  auto [read, written] = both.layouts();
   require_distinct_destination(shape_of(written));
-  if (!listed) {
+  if (!both.listed()) {
     visit(read, written);
     return;
   }

@@ -120,9 +120,13 @@ std::span<const vector_unit> vector_units() noexcept {
 
 bool demotes_stores() noexcept {
 #ifdef __x86_64__
-  std::array<unsigned, 4> registers{};
-  auto& [eax, ebx, ecx, edx] = registers;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_CLDEMOTE) != 0;
+  // Asked once, since CPUID traps in a virtual machine.
+  static const bool demotes = [] {
+    std::array<unsigned, 4> registers{};
+    auto& [eax, ebx, ecx, edx] = registers;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_CLDEMOTE) != 0;
+  }();
+  return demotes;
 #else
   return false;
 #endif

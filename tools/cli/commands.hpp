@@ -20,6 +20,16 @@ class usage_error : public error {
   using error::error;
 };
 
+/// Runs `check`, whose refusal of an argument is a usage error.
+template <class Check>
+auto as_usage(Check&& check) {
+  try {
+    return check();
+  } catch (const invalid_argument& failure) {
+    throw usage_error(failure.what());
+  }
+}
+
 struct output_paths {
   std::optional<std::string> json, csv;
 };

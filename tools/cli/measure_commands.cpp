@@ -19,15 +19,6 @@
 namespace ferry::tools {
 namespace {
 
-template <class Check>
-auto as_usage(Check&& check) {
-  try {
-    return check();
-  } catch (const invalid_argument& failure) {
-    throw usage_error(failure.what());
-  }
-}
-
 int chosen_device(std::optional<int> asked) {
   const int count = detail::active_backend().device_count();
   const int device = asked.value_or(place_in_job().value_or(job_place{}).local_rank % count);

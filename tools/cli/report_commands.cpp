@@ -29,15 +29,13 @@ void require_output(const std::optional<std::string>& path, std::span<const std:
 }
 
 std::vector<std::string> expected_hosts(const report_arguments& arguments) {
-  try {
+  return as_usage([&] {
     std::vector<std::string> hosts = parse_hosts(arguments.hosts.value_or(""));
     if (arguments.hostfile) {
       std::ranges::move(read_hosts(*arguments.hostfile), std::back_inserter(hosts));
     }
     return hosts;
-  } catch (const invalid_argument& failure) {
-    throw usage_error(failure.what());
-  }
+  });
 }
 
 }  // namespace

@@ -9,9 +9,12 @@
 
 namespace ferry::tools {
 
-/// An entry of the driver that the program has loaded. Null if it has not.
+/// Null unless the program has loaded it.
+inline void* loaded_driver() noexcept { return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); }
+
+/// Null without that driver.
 inline void* find_in_driver(const char* name) noexcept {
-  void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  void* library = loaded_driver();
   return library == nullptr ? nullptr : dlsym(library, name);
 }
 

@@ -20,14 +20,7 @@ struct entry {
 };
 
 std::string model_of(const result_file& file, const row& measured) {
-  if (file.on_cpu()) {
-    return "CPU, on the host back end";
-  }
-  if (file.gpus) {
-    const auto card = std::ranges::find(*file.gpus, measured.device, &machine_identity::device);
-    return card == file.gpus->end() ? file.machine.gpu : card->gpu;
-  }
-  return file.machine.gpu;
+  return file.on_cpu() ? "CPU, on the host back end" : file.gpu_of(measured);
 }
 
 void note_if_slow(const entry& each, const fleet_row& all, std::map<std::string, slow_node>& slow) {

@@ -35,10 +35,7 @@ std::string to_csv(std::span<const result_file> files) {
   text += "\r\n";
   for (const result_file& file : files) {
     for (row each : file.results) {
-      std::string gpu = file.machine.gpu;
-      for (const machine_identity& card : file.gpus.value_or(std::vector<machine_identity>())) {
-        gpu = card.device == each.device ? card.gpu : gpu;
-      }
+      const std::string& gpu = file.gpu_of(each);
       each.device = each.device ? each.device : file.machine.device;
       text += fmt::format("{},{},{},{}", cell(file.backend), cell(file.machine.host), cell(gpu),
                           cell(file.machine.rank));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -225,6 +226,15 @@ struct result_file {
   }
 
   [[nodiscard]] bool on_cpu() const { return backend != "cuda"; }
+
+  /// The model of the GPU that a row was measured on.
+  [[nodiscard]] const std::string& gpu_of(const row& measured) const {
+    if (!gpus) {
+      return machine.gpu;
+    }
+    const auto card = std::ranges::find(*gpus, measured.device, &machine_identity::device);
+    return card == gpus->end() ? machine.gpu : card->gpu;
+  }
 };
 
 inline constexpr std::string_view cpu_figures_note =

@@ -153,8 +153,6 @@ CUresult on_lookup::handle(auto* real, const char* name, void** found, int versi
   return status;
 }
 
-void* loaded_driver() noexcept { return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); }
-
 /// Without a driver, a program that probes for one must not find the symbols exported here.
 void* dlsym_past_ferry(void* /*library*/, const char* symbol) {
   return real_dlsym()(RTLD_NEXT, symbol);
