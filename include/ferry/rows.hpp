@@ -12,7 +12,8 @@
 namespace ferry {
 
 /// A `T**` matrix as one side of a `copy`: a host table of `count` rows of `length` elements.
-/// The rows may be one block or separate allocations. The table is read during the call.
+/// The rows may be one block or separate allocations. ferry's threads read the table until the call
+/// returns, so nothing may change it, not even the copy itself.
 template <class T>
 class rows {
  public:
@@ -47,10 +48,14 @@ struct operand_holder<Rows> {
   [[nodiscard]] operand get() const noexcept {
     return {.elements = {nullptr, sizeof(element_type), {matrix.extents_.data(), 2}},
             .row_table = matrix.table_ == nullptr ? nullptr : &matrix,
-            .row_at = [](const void* table, std::ptrdiff_t index) {
-              const auto& all = *static_cast<const Rows*>(table);
-              return row_span{all.table_[index], all.extents_[1]};
-            }};
+            .read_rows = read};
+  }
+
+  static void read(const void* table, std::ptrdiff_t first, std::ptrdiff_t count, row_span* found) {
+    const auto& all = *static_cast<const Rows*>(table);
+    for (std::ptrdiff_t index = 0; index < count; ++index) {
+      found[index] = {all.table_[first + index], all.extents_[1]};
+    }
   }
 
   Rows matrix;
@@ -71,17 +76,21 @@ struct operand_holder<Nested> {
 
   explicit operand_holder(Nested& source)
       : matrix(&source),
-        extents(std::ranges::size(source), std::ranges::empty(source) ? 0 : row(matrix, 0).size) {}
+        extents(std::ranges::size(source),
+                std::ranges::empty(source) ? 0 : std::ranges::ssize(*std::ranges::begin(source))) {}
 
   [[nodiscard]] operand get() const noexcept {
     return {.elements = {nullptr, sizeof(element_type), {extents.data(), 2}},
             .row_table = matrix,
-            .row_at = row};
+            .read_rows = read};
   }
 
-  static row_span row(const void* table, std::ptrdiff_t index) {
-    auto& found = std::ranges::begin(*static_cast<Nested*>(const_cast<void*>(table)))[index];
-    return {std::ranges::data(found), std::ranges::ssize(found)};
+  static void read(const void* table, std::ptrdiff_t first, std::ptrdiff_t count, row_span* found) {
+    const auto all = std::ranges::begin(*static_cast<Nested*>(const_cast<void*>(table)));
+    for (std::ptrdiff_t index = 0; index < count; ++index) {
+      auto& row = all[first + index];
+      found[index] = {std::ranges::data(row), std::ranges::ssize(row)};
+    }
   }
 
   const void* matrix;

@@ -23,7 +23,7 @@ transfer as_one_copy(cudaStream_t stream, completion until, Run&& run) {
   return call.finish();
 }
 
-transfer run_pieces(std::span<const piece> pieces, cudaStream_t stream, completion until) {
+transfer run_pieces(piece_range pieces, cudaStream_t stream, completion until) {
   return as_one_copy(stream, until, [&](operation& call) { execute(pieces, call); });
 }
 
@@ -48,7 +48,7 @@ transfer run_piece(const piece& part, cudaStream_t stream, completion until) {
     return run_pieces({}, stream, until);
   }
   require_no_clash(part);
-  return run_pieces({&part, 1}, stream, until);
+  return run_pieces(part, stream, until);
 }
 
 }  // namespace
@@ -67,7 +67,9 @@ transfer copy(const operand& src, const operand& dst, cudaStream_t stream, compl
     return as_one_copy(stream, until, [&](operation& call) { copy_with_array(src, dst, call); });
   }
   copy_list list;
-  describe(src, dst, list);
+  if (const std::optional<series> blocks = describe_or_defer(src, dst, list)) {
+    return run_pieces(*blocks, stream, until);
+  }
   require_no_clash(list);
   return run_pieces(list.pieces(), stream, until);
 }

@@ -106,11 +106,33 @@ void copy_piece(const piece& part, stores kind) noexcept {
   }
 }
 
-void copy_with_workers(std::span<const piece> pieces, int device) {
+void host_memory_end::move(byte_range range, std::byte* wire, stores kind) const {
+  // A short piece is held back until the next is known, so that copying it can prefetch that one.
+  const vector_unit& unit = vector_units().front();
+  piece held{};
+  const auto copy_held = [&](std::ptrdiff_t ahead) {
+    if (held.bytes != 0) {
+      unit.copy(held.src, held.dst, static_cast<std::size_t>(held.bytes), kind, ahead);
+    }
+  };
+  memory_.for_each_piece(range, wire, [&](const piece& part) {
+    if (part.strided != nullptr || part.bytes > 4 * contiguous_prefetch) {
+      copy_piece(part, kind);
+      return;
+    }
+    copy_held(part.src - held.src);
+    held = part;
+  });
+  copy_held(contiguous_prefetch);
+}
+
+void copy_with_workers(piece_range pieces, int device) {
   leg reader(pieces, side::src, side::dst, true);
   const std::ptrdiff_t bytes = reader.bytes();
   if (bytes <= 2 * current_tuning().largest_task) {
-    std::ranges::for_each(pieces, [](const piece& part) { copy_piece(part, stores::cached); });
+    for (const piece part : pieces) {
+      copy_piece(part, stores::cached);
+    }
     return;
   }
   prefault_destinations(pieces, device);
@@ -143,10 +165,14 @@ void move_with_workers(const host_end& reader, const host_end& writer, std::ptrd
   });
 }
 
-void prefault_destinations(std::span<const piece> pieces, int device) {
-  for (const piece& part : pieces) {
+void prefault_destinations(piece_range pieces, int device) {
+  const std::ptrdiff_t smallest = current_tuning().smallest_prefaulted;
+  if (const series* all = pieces.whole_series(); all != nullptr && all->bytes_each < smallest) {
+    return;
+  }
+  for (const piece part : pieces) {
     const auto bytes = static_cast<std::size_t>(part.bytes);
-    if (part.bytes < current_tuning().smallest_prefaulted) {
+    if (part.bytes < smallest) {
       continue;
     }
     const reach touched = reach_of(part, side::dst);

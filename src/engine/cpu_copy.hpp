@@ -3,7 +3,6 @@
 #include "engine/ends.hpp"
 #include "plan/leg.hpp"
 
-#include <span>
 #include <utility>
 
 namespace ferry::detail {
@@ -12,14 +11,14 @@ namespace ferry::detail {
 void copy_piece(const piece& part, stores kind) noexcept;
 
 /// Copies between host memories, with the workers next to `device`.
-void copy_with_workers(std::span<const piece> pieces, int device);
+void copy_with_workers(piece_range pieces, int device);
 
 /// The same between any two host ends.
 void move_with_workers(const host_end& reader, const host_end& writer, std::ptrdiff_t bytes,
                        int device);
 
 /// Faults in large destinations that were never touched, on the workers next to `device`.
-void prefault_destinations(std::span<const piece> pieces, int device);
+void prefault_destinations(piece_range pieces, int device);
 
 /// Host memory in any shape.
 class host_memory_end final : public host_end {
@@ -28,9 +27,7 @@ class host_memory_end final : public host_end {
 
   [[nodiscard]] std::byte* dense() const noexcept override { return memory_.dense(); }
 
-  void move(byte_range range, std::byte* wire, stores kind) const override {
-    memory_.for_each_piece(range, wire, [kind](const piece& part) { copy_piece(part, kind); });
-  }
+  void move(byte_range range, std::byte* wire, stores kind) const override;
 
  private:
   leg memory_;

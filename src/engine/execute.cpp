@@ -33,28 +33,28 @@ class convoy {
  public:
   convoy(route way, const place& src, const place& dst) : way(way), src(src), dst(dst) {}
 
-  /// Adds neighbouring pieces that lie where the locators last looked.
-  void add(std::span<const piece> more, const locator& reads, const locator& writes) {
-    if (together_.empty()) {
-      together_ = more;
+  /// Adds the pieces of `all` from `first` up to `end`, which lie where the locators last looked.
+  void add(piece_range all, std::ptrdiff_t first, std::ptrdiff_t end, const locator& reads,
+           const locator& writes) {
+    if (together_.size() == 0) {
+      first_ = first;
       src_allocation_ = reads.allocation();
       dst_allocation_ = writes.allocation();
-      return;
     }
     src_allocation_ = src_allocation_ == reads.allocation() ? src_allocation_ : nullptr;
     dst_allocation_ = dst_allocation_ == writes.allocation() ? dst_allocation_ : nullptr;
-    if (apart_.empty() && more.data() == together_.data() + together_.size()) {
-      together_ = {together_.data(), together_.size() + more.size()};
+    if (first == first_ + together_.size()) {
+      together_ = all.stretch(first_, end - first_);
       return;
     }
     if (apart_.empty()) {
-      apart_.assign(together_.begin(), together_.end());
+      copy_out(together_);
     }
-    apart_.insert(apart_.end(), more.begin(), more.end());
+    copy_out(all.stretch(first, end - first));
   }
 
-  [[nodiscard]] std::span<const piece> pieces() const {
-    return apart_.empty() ? together_ : apart_;
+  [[nodiscard]] piece_range pieces() const {
+    return apart_.empty() ? together_ : std::span(apart_);
   }
 
   [[nodiscard]] leg leg_of(side memory, side lead) const {
@@ -68,33 +68,55 @@ class convoy {
   place dst;
 
  private:
+  void copy_out(piece_range more) {
+    for (const piece part : more) {
+      apart_.push_back(part);
+    }
+  }
+
   /// The pieces are copied out only once some in between go another way.
-  std::span<const piece> together_;
+  std::ptrdiff_t first_ = 0;
+  piece_range together_;
   std::vector<piece> apart_;
   /// Null once the pieces lie in more than one.
   const std::byte* src_allocation_ = nullptr;
   const std::byte* dst_allocation_ = nullptr;
 };
 
-std::vector<convoy> sort_into_convoys(std::span<const piece> pieces, operation& call) {
+std::vector<convoy> sort_into_convoys(piece_range pieces, operation& call) {
   locator reads(call.gpu(), side::src);
   locator writes(call.gpu(), side::dst);
+  const auto route_of = [&](const place& src, const place& dst, const shape* strided) {
+    return choose_route(src, dst, strided, call.capturing(), current_tuning().pinned);
+  };
   std::vector<convoy> convoys;
-  while (!pieces.empty()) {
-    const piece& first = pieces.front();
-    const place src = reads.find(first);
-    const place dst = writes.find(first);
-    const route way =
-        choose_route(src, dst, first.strided, call.capturing(), current_tuning().pinned);
-    const auto different = std::find_if(pieces.begin() + 1, pieces.end(), [&](const piece& next) {
-      return next.strided != first.strided || !reads.same_again(next) || !writes.same_again(next);
-    });
+  if (const series* all = pieces.whole_series()) {
+    const std::optional<place> src = reads.find_whole(all->src_cover, all->count);
+    const std::optional<place> dst = writes.find_whole(all->dst_cover, all->count);
+    if (src && dst) {
+      convoys.emplace_back(route_of(*src, *dst, all->strided), *src, *dst)
+          .add(pieces, 0, all->count, reads, writes);
+      return convoys;
+    }
+  }
+  for (std::ptrdiff_t first = 0; first < pieces.size();) {
+    const piece leader = pieces[first];
+    const place src = reads.find(leader);
+    const place dst = writes.find(leader);
+    const route way = route_of(src, dst, leader.strided);
+    const auto follows = [&](const piece& next) {
+      return next.strided == leader.strided && reads.same_again(next) && writes.same_again(next);
+    };
+    std::ptrdiff_t end = first + 1;
+    while (end < pieces.size() && follows(pieces[end])) {
+      ++end;
+    }
     const auto known = std::ranges::find_if(convoys, [&](const convoy& each) {
       return each.way == way && each.src == src && each.dst == dst;
     });
     (known != convoys.end() ? *known : convoys.emplace_back(way, src, dst))
-        .add({pieces.begin(), different}, reads, writes);
-    pieces = {different, pieces.end()};
+        .add(pieces, first, end, reads, writes);
+    first = end;
   }
   return convoys;
 }
@@ -105,7 +127,7 @@ void queue_on_stream(const convoy& all, operation& call) {
     gpu_copier copier(stream, {.kernels = all.way == route::direct,
                                .crosses_link = all.src.on_gpu() != all.dst.on_gpu(),
                                .lead = all.src.on_gpu() ? side::dst : side::src});
-    for (const piece& part : all.pieces()) {
+    for (const piece part : all.pieces()) {
       copier.add(part);
     }
     copier.flush();
@@ -147,7 +169,7 @@ void run(const convoy& all, operation& call) {
     case route::direct:
     case route::dma: queue_on_stream(all, call); break;
     case route::peer:
-      for (const piece& part : all.pieces()) {
+      for (const piece part : all.pieces()) {
         call.gpu().copy_peer(part, all.src.device, all.dst.device, call.stream_for_dma());
       }
       break;
@@ -191,16 +213,15 @@ bool try_single_call(const piece& part, operation& call) {
     throw;
   }
   if (logging()) {
-    log_route(small ? "driver" : name_of(way), name_of(src), name_of(dst), {&part, 1});
+    log_route(small ? "driver" : name_of(way), name_of(src), name_of(dst), part);
   }
   return true;
 }
 
 }  // namespace
 
-void execute(std::span<const piece> pieces, operation& call) {
-  if (pieces.size() == 1 && pieces.front().strided == nullptr &&
-      try_single_call(pieces.front(), call)) {
+void execute(piece_range pieces, operation& call) {
+  if (pieces.size() == 1 && pieces[0].strided == nullptr && try_single_call(pieces[0], call)) {
     return;
   }
   std::vector<convoy> convoys = sort_into_convoys(pieces, call);

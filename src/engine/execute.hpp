@@ -1,13 +1,12 @@
 #pragma once
 
 #include "engine/operation.hpp"
-
-#include <span>
+#include "plan/piece_range.hpp"
 
 namespace ferry::detail {
 
 /// Finds where each piece lives, and sends it by its route. The pieces must not clash.
-void execute(std::span<const piece> pieces, operation& call);
+void execute(piece_range pieces, operation& call);
 
 /// Copies between a CUDA array and anything else.
 void copy_with_array(const operand& src, const operand& dst, operation& call);

@@ -17,10 +17,10 @@ std::string name_of(const place& memory) {
 }
 
 void log_route(std::string_view how, std::string_view src, std::string_view dst,
-               std::span<const piece> pieces) {
+               piece_range pieces) {
   std::ptrdiff_t bytes = 0;
   std::ptrdiff_t runs = 0;
-  for (const piece& part : pieces) {
+  for (const piece part : pieces) {
     bytes += part.bytes;
     runs += part.strided == nullptr ? 1 : part.strided->runs();
   }

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "plan/piece_range.hpp"
 #include "plan/route.hpp"
 #include "system/settings.hpp"
 
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,6 +15,6 @@ namespace ferry::detail {
 
 /// Prints the route that some pieces take. Call it only when `logging()`.
 void log_route(std::string_view how, std::string_view src, std::string_view dst,
-               std::span<const piece> pieces);
+               piece_range pieces);
 
 }  // namespace ferry::detail

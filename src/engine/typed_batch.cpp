@@ -38,7 +38,7 @@ operand operand_of(const typed_side& given) {
 /// One side of `both`, with that side's strides on both.
 void add_half(const box& both, std::byte* data, std::ptrdiff_t element_bytes, side which,
               copy_list& list) {
-  const std::ptrdiff_t offset = which == side::src ? both.src_offset : both.dst_offset;
+  const std::ptrdiff_t offset = both.offset(which);
   shape form{.run = element_bytes};
   for (const axis& each : both.form.axes()) {
     form.push({each.extent, each.stride(which), each.stride(which)});

@@ -2,6 +2,7 @@
 
 #include "memory/registrations.hpp"
 #include "plan/extents.hpp"
+#include "system/byte_size.hpp"
 
 #include <ferry/error.hpp>
 
@@ -42,6 +43,29 @@ void locator::look_up(const std::byte* begin, const std::byte* end) {
             .kernel_visible = !pinned || found.device_address == begin};
   known_begin_ = found.begin;
   known_end_ = found.begin + found.bytes;
+}
+
+std::optional<place> locator::find_whole(std::span<const interval> cover,
+                                         std::ptrdiff_t most_frames) {
+  // One byte at a time, since whole intervals may span allocations without any fault.
+  const auto find_at = [this](std::byte* address) { return find({address, address, 1}); };
+  const place first = find_at(cover.front().data());
+  for (const interval each : cover) {
+    const auto bytes = static_cast<std::ptrdiff_t>(each.end - each.begin);
+    if (first.kind != memory_kind::pageable) {
+      if (!same_again({each.data(), each.data(), bytes})) {
+        return std::nullopt;
+      }
+      continue;
+    }
+    for (interval rest = each; rest.begin < rest.end;
+         rest.begin = round_up(rest.begin + 1, device_frame_bytes)) {
+      if (--most_frames < 0 || find_at(rest.data()) != first) {
+        return std::nullopt;
+      }
+    }
+  }
+  return first;
 }
 
 place locate(const layout& memory, side which) {

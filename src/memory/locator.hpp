@@ -1,9 +1,12 @@
 #pragma once
 
 #include "backend/backend.hpp"
+#include "plan/interval.hpp"
 #include "plan/route.hpp"
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
 namespace ferry::detail {
@@ -24,6 +27,11 @@ class locator {
     }
     return known_;
   }
+
+  /// The place of all of `cover`, which must not be empty, if that is pageable throughout or lies
+  /// in one allocation. It also gives up rather than look at more than `most_frames`.
+  [[nodiscard]] std::optional<place> find_whole(std::span<const interval> cover,
+                                                std::ptrdiff_t most_frames);
 
   /// Whether `find` would give what it last gave, as far as that is known without a look-up.
   [[nodiscard]] bool same_again(const piece& part) const noexcept {

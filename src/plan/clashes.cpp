@@ -1,5 +1,6 @@
 #include "plan/clashes.hpp"
 
+#include "plan/interval.hpp"
 #include "plan/overlap.hpp"
 
 #include <ferry/error.hpp>
@@ -17,21 +18,6 @@
 
 namespace ferry::detail {
 namespace {
-
-struct interval {
-  std::uintptr_t begin = std::numeric_limits<std::uintptr_t>::max();
-  std::uintptr_t end = 0;
-
-  [[nodiscard]] bool meets(interval other) const { return begin < other.end && other.begin < end; }
-  void include(interval other) { *this = {std::min(begin, other.begin), std::max(end, other.end)}; }
-};
-
-inline interval hull_of(const piece& part, side which) {
-  const reach touched = reach_of(part, which);
-  const std::byte* base = part.address(which);
-  return {reinterpret_cast<std::uintptr_t>(base + touched.low),
-          reinterpret_cast<std::uintptr_t>(base + touched.high)};
-}
 
 /// Memory that a piece reads or writes: all of `hull`, or only the footprint within it.
 struct claim {
@@ -99,53 +85,37 @@ std::optional<clash> sweep(std::vector<claim> claims) {
 }
 
 /// Whether the destinations' hulls, all within `writes`, are apart. None is under `shortest`.
-bool hulls_apart(std::span<const piece> pieces, interval writes, std::uintptr_t shortest) {
+bool hulls_apart(piece_range pieces, interval writes, std::uintptr_t shortest) {
   // No two can start in one cell of this size, so dealing them into cells sorts them.
-  constexpr std::size_t most_cells_per_piece = 32;
+  constexpr std::size_t most_cells_per_piece = 16;
   const int shift = std::countr_zero(std::bit_floor(shortest));
   const std::size_t cells = ((writes.end - writes.begin) >> shift) + 1;
-  std::vector<const piece*> sorted;
-  if (cells / most_cells_per_piece <= pieces.size()) {
+  const auto count = static_cast<std::size_t>(pieces.size());
+  std::vector<interval> sorted;
+  if (cells / most_cells_per_piece <= count) {
     sorted.resize(cells);
-    for (const piece& part : pieces) {
-      if (std::exchange(sorted[(hull_of(part, side::dst).begin - writes.begin) >> shift], &part) !=
-          nullptr) {
+    for (const piece part : pieces) {
+      const interval written = hull_of(part, side::dst);
+      if (std::exchange(sorted[(written.begin - writes.begin) >> shift], written).end != 0) {
         return false;
       }
     }
-    // Without a branch, which would be mispredicted at every other cell.
-    std::size_t kept = 0;
-    for (const piece* each : sorted) {
-      sorted[kept] = each;
-      kept += each == nullptr ? 0 : 1;
-    }
-    sorted.resize(kept);
   } else {
-    sorted.reserve(pieces.size());
-    std::ranges::transform(pieces, std::back_inserter(sorted),
-                           [](const piece& part) { return &part; });
-    std::ranges::sort(sorted, {}, &piece::dst);
+    sorted.reserve(count);
+    for (const piece part : pieces) {
+      sorted.push_back(hull_of(part, side::dst));
+    }
+    std::ranges::sort(sorted, {}, &interval::begin);
   }
-  return std::ranges::adjacent_find(sorted, [](const piece* first, const piece* second) {
-           return hull_of(*first, side::dst).end > hull_of(*second, side::dst).begin;
-         }) == sorted.end();
+  return all_apart(sorted);
 }
 
-/// Clears the commonest batch in linear time: all the sources lie to one side of all the
-/// destinations, whose hulls do not meet.
-bool plainly_apart(std::span<const piece> pieces) {
-  interval reads;
-  interval writes;
-  bool ascending = true;
-  std::uintptr_t shortest = std::numeric_limits<std::uintptr_t>::max();
-  for (const piece& part : pieces) {
-    const interval written = hull_of(part, side::dst);
-    ascending = ascending && written.begin >= writes.end;
-    shortest = std::min(shortest, written.end - written.begin);
-    writes.include(written);
-    reads.include(hull_of(part, side::src));
+bool all_miss(piece_range pieces, side which, interval other) {
+  bool missed = true;
+  for (const piece part : pieces) {
+    missed = missed && !hull_of(part, which).meets(other);
   }
-  return !reads.meets(writes) && (ascending || hulls_apart(pieces, writes, shortest));
+  return missed;
 }
 
 /// The claims of `pieces`, where each of `groups` stands in for its own.
@@ -182,6 +152,24 @@ std::vector<claim> claims_of(std::span<const piece> pieces,
 }
 
 }  // namespace
+
+bool plainly_apart(piece_range pieces) {
+  interval reads;
+  interval writes;
+  bool ascending = true;
+  std::uintptr_t shortest = std::numeric_limits<std::uintptr_t>::max();
+  for (const piece part : pieces) {
+    const interval written = hull_of(part, side::dst);
+    ascending = ascending && written.begin >= writes.end;
+    shortest = std::min(shortest, written.end - written.begin);
+    writes.include(written);
+    reads.include(hull_of(part, side::src));
+  }
+  // Rows from several heaps may lie on both sides of the other array.
+  return (!reads.meets(writes) || all_miss(pieces, side::src, writes) ||
+          all_miss(pieces, side::dst, reads)) &&
+         (ascending || hulls_apart(pieces, writes, shortest));
+}
 
 void require_no_clash(const piece& part) {
   if (const auto found = compare(claim_of(part, side::src), claim_of(part, side::dst))) {

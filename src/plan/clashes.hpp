@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plan/copy_list.hpp"
+#include "plan/piece_range.hpp"
 
 namespace ferry::detail {
 
@@ -13,6 +14,10 @@ void require_no_clash(const piece& part);
 /// The same for the sources of some lists of pieces and the destinations of others.
 void require_no_clash(std::span<const std::span<const piece>> reads,
                       std::span<const std::span<const piece>> writes);
+
+/// Clears the commonest lists quickly: one side keeps out of all that the other spans, and the
+/// destinations' hulls do not meet. False proves nothing.
+[[nodiscard]] bool plainly_apart(piece_range pieces);
 
 /// @throws invalid_argument if the destination of `form` touches a byte twice.
 void require_distinct_destination(const shape& form);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plan/copy_list.hpp"
+#include "plan/piece_range.hpp"
 
 #include <ferry/detail/operand.hpp>
 
@@ -16,6 +17,11 @@ void describe(const operand& src, const operand& dst, copy_list& list);
 
 /// The same, with the bytes in row-major order throughout, as a CUDA array needs them.
 void describe_in_order(const operand& src, const operand& dst, copy_list& list);
+
+/// As `describe`, but rows or positions that cannot clash come back as a series and are not added.
+/// It borrows from the operands and the list.
+[[nodiscard]] std::optional<series> describe_or_defer(const operand& src, const operand& dst,
+                                                      copy_list& list);
 
 /// Checks two operands as `describe` does, though their elements may differ in size, and visits
 /// them as pairs of layouts with equal extents, none empty.

@@ -1,11 +1,10 @@
 #pragma once
 
-#include "plan/shape.hpp"
+#include "plan/piece_range.hpp"
 
 #include <algorithm>
 #include <forward_list>
 #include <optional>
-#include <span>
 #include <vector>
 
 namespace ferry::detail {
@@ -17,7 +16,9 @@ class leg {
   /// `memory` says which side of each piece the leg keeps. The wire walks the `lead` side in
   /// memory order, or without one follows the pieces' own loops. Pieces that touch end to end
   /// are joined only in `one_allocation`, since a DMA cannot span two.
-  leg(std::span<const piece> pieces, side memory, std::optional<side> lead, bool one_allocation);
+  ///
+  /// It borrows whatever a series does.
+  leg(piece_range pieces, side memory, std::optional<side> lead, bool one_allocation);
 
   [[nodiscard]] std::ptrdiff_t bytes() const noexcept { return bytes_; }
   [[nodiscard]] side memory_side() const noexcept { return memory_; }
@@ -31,10 +32,9 @@ class leg {
   /// Calls `visit(piece)` for the copies that move `range` of the wire, which lies at `wire`.
   template <class Visit>
   void for_each_piece(byte_range range, std::byte* wire, Visit&& visit) const {
-    auto next = std::ranges::upper_bound(parts_, range.first, {}, &part::wire_offset);
-    while (range.count > 0) {
-      const part& current = *(next - 1);
-      const std::ptrdiff_t end = next == parts_.end() ? bytes_ : next->wire_offset;
+    for (std::ptrdiff_t index = part_holding(range.first); range.count > 0; ++index) {
+      const part current = part_at(index);
+      const std::ptrdiff_t end = end_of_part(index);
       const byte_range within{range.first - current.wire_offset,
                               std::min(range.count, end - range.first)};
       if (current.strided == nullptr || within.count == end - current.wire_offset) {
@@ -42,15 +42,13 @@ class leg {
         wire += within.count;
       } else {
         for_each_box(*current.strided, within, [&](const box& each) {
-          const std::ptrdiff_t offset = memory_ == side::src ? each.src_offset : each.dst_offset;
           const std::ptrdiff_t count = each.form.bytes();
-          visit(oriented(current.memory + offset, wire, count,
+          visit(oriented(current.memory + each.offset(memory_), wire, count,
                          each.form.rank == 0 ? nullptr : &each.form));
           wire += count;
         });
       }
       range = {range.first + within.count, range.count - within.count};
-      next += next == parts_.end() ? 0 : 1;
     }
   }
 
@@ -61,6 +59,42 @@ class leg {
     const shape* strided;
   };
 
+  struct equal_parts {
+    block_starts starts;
+    std::ptrdiff_t bytes_each;
+    const shape* strided;
+  };
+
+  void take_each(piece_range pieces, std::optional<side> lead, bool one_allocation);
+  void take_series(const series& all, std::optional<side> lead, bool one_allocation);
+  /// The piece's shape, with the wire in place of its other side.
+  [[nodiscard]] box along_wire(const piece& each, std::optional<side> lead) const;
+  const shape* keep(const shape& form);
+
+  [[nodiscard]] side wire_side() const noexcept {
+    return memory_ == side::src ? side::dst : side::src;
+  }
+
+  [[nodiscard]] std::ptrdiff_t part_holding(std::ptrdiff_t wire_offset) const {
+    if (blocks_) {
+      return wire_offset / blocks_->bytes_each;
+    }
+    return std::ranges::upper_bound(parts_, wire_offset, {}, &part::wire_offset) - parts_.begin() -
+           1;
+  }
+
+  [[nodiscard]] part part_at(std::ptrdiff_t index) const {
+    return blocks_ ? part{blocks_->starts[index], index * blocks_->bytes_each, blocks_->strided}
+                   : parts_[static_cast<std::size_t>(index)];
+  }
+
+  [[nodiscard]] std::ptrdiff_t end_of_part(std::ptrdiff_t index) const {
+    if (blocks_) {
+      return (index + 1) * blocks_->bytes_each;
+    }
+    return index + 1 == std::ssize(parts_) ? bytes_ : part_at(index + 1).wire_offset;
+  }
+
   [[nodiscard]] piece oriented(std::byte* memory, std::byte* wire, std::ptrdiff_t bytes,
                                const shape* strided) const noexcept {
     return memory_ == side::src ? piece{memory, wire, bytes, strided}
@@ -69,7 +103,9 @@ class leg {
 
   side memory_;
   std::ptrdiff_t bytes_ = 0;
+  /// Only one of these two is in use.
   std::vector<part> parts_;
+  std::optional<equal_parts> blocks_;
   std::forward_list<shape> shapes_;
 };
 

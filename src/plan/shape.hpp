@@ -46,6 +46,10 @@ struct box {
   std::ptrdiff_t src_offset = 0;
   std::ptrdiff_t dst_offset = 0;
   shape form;
+
+  [[nodiscard]] std::ptrdiff_t offset(side which) const noexcept {
+    return which == side::src ? src_offset : dst_offset;
+  }
 };
 
 /// One copy: `bytes` contiguous bytes, or those that `strided` walks.

@@ -4,8 +4,6 @@
 #include <ferry/array.hpp>
 #include <ferry/batch.hpp>
 #include <ferry/indexed.hpp>
-#include <ferry/pitched_array.hpp>
-#include <ferry/rows.hpp>
 
 #include <cstring>
 
@@ -100,7 +98,7 @@ TEST(Batch, RefusesClashesWithNothingWritten) {
 
 TEST(Indexed, RandomLayoutsMatchANaiveLoop) {
   const small_engine shrunk;
-  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+  for (std::uint64_t seed = 0; seed < 300; ++seed) {
     std::mt19937_64 random(seed);
     const std::ptrdiff_t element = one_of(random, numbers{1, 4, 12, 256});
     numbers extents = random_extents(random, 200);
@@ -114,16 +112,29 @@ TEST(Indexed, RandomLayoutsMatchANaiveLoop) {
     std::iota(to.begin(), to.end(), 0);
     std::ranges::shuffle(to, random);
     to.resize(static_cast<std::size_t>(between(random, 0, std::ssize(to))));
+    const bool lists_reads = seed % 3 != 1 || std::ssize(to) > read.extents.front();
+    const bool lists_writes = seed % 3 != 2 || !lists_reads;
+    if (!lists_writes) {
+      std::iota(to.begin(), to.end(), 0);
+    }
     std::vector<std::int64_t> from(to.size());
     std::ranges::generate(from, [&] { return between(random, 0, read.extents.front() - 1); });
+    if (!lists_reads) {
+      std::iota(from.begin(), from.end(), 0);
+    }
     const bytes source = random_bytes(read.allocation, seed);
     bytes expected = random_bytes(written.allocation, ~seed);
     const block src(one_of(random, all_locations()), source);
     const block dst(one_of(random, all_locations()), expected);
 
-    detail::copy({.elements = read.over(src), .is_indexed = true, .positions = from},
-                 {.elements = written.over(dst), .is_indexed = true, .positions = to},
-                 cudaStreamLegacy, detail::completion::everything);
+    extents.front() = std::ssize(to);
+    const auto chosen = [&](detail::layout whole, bool listed, const auto& positions) {
+      whole.extents = listed ? whole.extents : extents;
+      return detail::operand{.elements = whole, .is_indexed = listed, .positions = positions};
+    };
+    detail::copy(chosen(read.over(src), lists_reads, from),
+                 chosen(written.over(dst), lists_writes, to), cudaStreamLegacy,
+                 detail::completion::everything);
 
     const numbers sources = read.offsets();
     const numbers targets = written.offsets();
@@ -177,56 +188,6 @@ TEST(Indexed, RefusesBadPositionsWithNothingWritten) {
                       {"index 7 is repeated"}));
   EXPECT_TRUE(refuses([&] { copy(source, indexed(target, {0, 1})); }, {"(3)", "(2)"}));
   EXPECT_EQ(target, std::vector<int>(2000));
-}
-
-TEST(Rows, OneBlockOrSeparateToFlatOrPitched) {
-  const small_engine shrunk;
-  for (const std::size_t length : {3U, 5000U}) {
-    constexpr std::size_t count = 40;
-    const bytes contents = random_bytes(count * length);
-    std::vector<const std::byte*> one_block;
-    std::vector<bytes> separate(count, bytes(length));
-    std::vector<std::byte*> shuffled;
-    for (std::size_t row = 0; row < count; ++row) {
-      one_block.push_back(contents.data() + row * length);
-      shuffled.push_back(separate[row * 7 % count].data());
-    }
-    pitched_array<std::byte, 2> pitched(count, length);
-    device_array<std::byte> flat(count * length);
-    copy(rows(one_block.data(), count, length), pitched);
-    copy(pitched, rows(shuffled.data(), count, length));
-    EXPECT_TRUE(same(separate[7], std::span(contents).subspan(length, length)));
-    copy(rows(shuffled.data(), count, length), flat);
-    EXPECT_TRUE(same(peek(flat.data(), flat.size()), contents));
-  }
-}
-
-TEST(Rows, NestedVectors) {
-  const std::vector<std::vector<int>> matrix{{1, 2, 3}, {4, 5, 6}};
-  std::vector<std::vector<int>> turned(3, std::vector<int>(2));
-  device_array<int, 2> gpu(2, 3);
-  copy(matrix, gpu);
-  copy(gpu.view().transposed(), turned);
-  EXPECT_EQ(turned, (std::vector<std::vector<int>>{{1, 4}, {2, 5}, {3, 6}}));
-}
-
-TEST(Rows, RefusesNullRaggedAndRepeatedRowsWithNothingWritten) {
-  const std::vector source{1, 2, 3, 4, 5, 6};
-  std::vector<int> row(2);
-  std::vector<int> other(2);
-  std::vector<std::vector<int>> ragged{{0, 0}, {0, 0}, {0}};
-  EXPECT_TRUE(refuses(
-      [&] {
-        copy(source, rows(std::array<int*, 3>{row.data(), nullptr, other.data()}.data(), 3, 2));
-      },
-      {"row 1", "null"}));
-  EXPECT_TRUE(refuses(
-      [&] { copy(source, rows(std::array{row.data(), other.data(), row.data()}.data(), 3, 2)); },
-      {"overlap"}));
-  EXPECT_TRUE(refuses([&] { copy(source, rows<int>(nullptr, 3, 2)); }, {"table", "null"}));
-  EXPECT_TRUE(refuses([&] { copy(source, ragged); }, {"row 2", "1 elements", "has 2"}));
-  EXPECT_EQ(row, std::vector<int>(2));
-  EXPECT_EQ(ragged.front(), std::vector<int>(2));
 }
 
 }  // namespace

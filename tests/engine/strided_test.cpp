@@ -33,7 +33,7 @@ TEST(Strided, TheRelayMatchesANaiveLoop) {
           const detail::shape form = detail::shape_of(src, dst);
           const detail::piece all{src.data, dst.data, form.bytes(), &form};
           const auto end = [&](detail::side which) {
-            return detail::device_memory_end({{&all, 1}, which, detail::side::dst, true});
+            return detail::device_memory_end({all, which, detail::side::dst, true});
           };
           detail::relay(end(detail::side::src), 0, end(detail::side::dst), 0, all.bytes);
         });

@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <random>
 
 namespace ferry::tools {
 namespace {
@@ -85,8 +86,10 @@ class strided_suite {
       }
       for (const std::size_t width : {4096U, 32768U}) {
         add(fmt::format("separate rows of {} B", width), bytes_ / width * width,
-            separate_rows(up, bytes_ / width, width));
+            separate_rows(up, bytes_ / width, width, false));
       }
+      add("shuffled rows of 4096 B", bytes_ / 4096 * 4096,
+          separate_rows(up, bytes_ / 4096, 4096, true));
       const std::size_t side = side_of_square(bytes_);
       add(fmt::format("transposed {0}x{0}", side), side * side * sizeof(float),
           transposed(up, side));
@@ -143,7 +146,7 @@ class strided_suite {
   }
 
   /// Several sets of rows take turns, so that each is cold.
-  contender separate_rows(bool up, std::size_t count, std::size_t width) {
+  contender separate_rows(bool up, std::size_t count, std::size_t width, bool shuffled) {
     using matrix_rows = std::vector<std::vector<std::byte>>;
     struct state {
       std::array<matrix_rows, 4> sets;
@@ -157,6 +160,9 @@ class strided_suite {
       const std::byte* random = pageable_.source.next(bytes);
       for (std::size_t row = 0; row < count; ++row) {
         rows.emplace_back(random + row * width, random + (row + 1) * width);
+      }
+      if (shuffled) {
+        std::ranges::shuffle(rows, std::mt19937(1));
       }
     }
     arena* device = up ? &device_.sink : &device_.source;

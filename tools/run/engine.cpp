@@ -88,8 +88,8 @@ void move_bytes(const copy_call& call, bool up) {
   const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
   detail::shape rows{.run = number(call.width)};
   rows.push({number(call.rows), number(call.src.pitch), number(call.dst.pitch)});
-  const std::array all{
-      piece{call.src.data, call.dst.data, number(call.bytes()), call.has_gaps() ? &rows : nullptr}};
+  const piece all{call.src.data, call.dst.data, number(call.bytes()),
+                  call.has_gaps() ? &rows : nullptr};
   if (detail::logging()) {
     detail::log_route(up ? "staged up" : "staged down", up ? "pageable" : "device",
                       up ? "device" : "pageable", all);
@@ -100,7 +100,7 @@ void move_bytes(const copy_call& call, bool up) {
   const side host = up ? side::src : side::dst;
   stage(up ? detail::direction::up : detail::direction::down,
         detail::host_memory_end({all, host, host, true}),
-        dma_end({all, up ? side::dst : side::src, host, true}), all.front().bytes);
+        dma_end({all, up ? side::dst : side::src, host, true}), all.bytes);
 }
 
 outcome accelerate(const copy_call& call, bool up) {

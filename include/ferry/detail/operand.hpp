@@ -40,6 +40,10 @@ struct row_span {
   std::ptrdiff_t size;
 };
 
+/// Gives `count` rows of a table, from `first` on. Several threads may call it at once.
+using row_reader = void (*)(const void* table, std::ptrdiff_t first, std::ptrdiff_t count,
+                            row_span* rows);
+
 struct stored_form;
 
 /// One side of a copy. At most one of the members after `elements` is in use.
@@ -48,7 +52,7 @@ struct operand {
 
   /// Rows that lie apart: `elements` gives only the extents.
   const void* row_table = nullptr;
-  row_span (*row_at)(const void* table, std::ptrdiff_t index) = nullptr;
+  row_reader read_rows = nullptr;
 
   /// Only these positions of the first axis of `elements`.
   bool is_indexed = false;

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "plan/shape.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <span>
+
+namespace ferry::detail {
+
+/// The addresses from `begin` up to `end`. It starts out empty, and meets nothing.
+struct interval {
+  std::uintptr_t begin = std::numeric_limits<std::uintptr_t>::max();
+  std::uintptr_t end = 0;
+
+  [[nodiscard]] bool meets(interval other) const { return begin < other.end && other.begin < end; }
+  void include(interval other) { *this = {std::min(begin, other.begin), std::max(end, other.end)}; }
+
+  [[nodiscard]] std::byte* data() const {
+    return reinterpret_cast<std::byte*>(begin);  // NOLINT(performance-no-int-to-ptr)
+  }
+};
+
+/// The least interval that holds one side of a piece.
+[[nodiscard]] inline interval hull_of(const piece& part, side which) {
+  const reach touched = reach_of(part, which);
+  const std::byte* base = part.address(which);
+  return {reinterpret_cast<std::uintptr_t>(base + touched.low),
+          reinterpret_cast<std::uintptr_t>(base + touched.high)};
+}
+
+/// Whether no two meet. They must ascend, but for empty ones, which may stand anywhere.
+[[nodiscard]] inline bool all_apart(std::span<const interval> ascending) {
+  std::uintptr_t reached = 0;
+  for (const interval each : ascending) {
+    if (each.begin < reached) {
+      return false;
+    }
+    reached = std::max(reached, each.end);
+  }
+  return true;
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "plan/interval.hpp"
+
+#include <ferry/detail/operand.hpp>
+
+#include <optional>
+#include <vector>
+
+namespace ferry::detail {
+
+/// All that planning needs to know of a row table, so that it reads the table only once.
+struct row_survey {
+  std::byte* first = nullptr;
+  /// The distance from each row to the next, if that is always the same.
+  std::optional<std::ptrdiff_t> pitch = {};
+  interval hull = {};
+  /// False proves nothing.
+  bool rows_apart = false;
+  /// Rows that were allocated one after the other mostly lie side by side. These are the hulls of
+  /// such stretches, or none if there are too many to be of use.
+  std::vector<interval> stretches = {};
+};
+
+/// `name` is the side's, for messages. The table must have a row, and a size that does not
+/// overflow.
+///
+/// @throws invalid_argument for a ragged row, or a null one that is not empty.
+[[nodiscard]] row_survey survey_rows(const operand& table, const char* name);
+
+}  // namespace ferry::detail
