@@ -23,6 +23,22 @@ target_precompile_headers(ferry_tests PRIVATE
                           "$<$<COMPILE_LANGUAGE:CXX>:<ferry/ferry.hpp$<ANGLE-R>>")
 add_dependencies(ferry_tests ferry_scenario)
 
+# The tests, and a second build of the command, can make one GPU pose as other machines.
+if(NOT FERRY_SANITIZE)
+  set(wrapped dlsym cudaGetDeviceCount cudaGetDevice cudaSetDevice cudaGetDeviceProperties
+      cudaGetDeviceProperties_v2 cudaDeviceGetAttribute cudaMemPoolCreate cudaMemcpyPeerAsync
+      cudaDeviceEnablePeerAccess cudaDeviceDisablePeerAccess)
+  list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
+  add_library(disguised_card OBJECT gpu/disguised_card.cpp)
+  target_link_libraries(disguised_card PRIVATE CUDA::toolkit)
+  target_link_options(disguised_card INTERFACE ${wrapped})
+  target_link_libraries(ferry_tests PRIVATE disguised_card)
+  if(FERRY_BUILD_TOOLS)
+    add_executable(ferry_disguised $<TARGET_OBJECTS:ferry_command>)
+    target_link_libraries(ferry_disguised PRIVATE disguised_card ferry_analysis)
+  endif()
+endif()
+
 if(FERRY_BUILD_TOOLS)
   target_sources(ferry_tests PRIVATE analysis/doctor_test.cpp analysis/findings_test.cpp)
   target_link_libraries(ferry_tests PRIVATE ferry_analysis)
@@ -35,9 +51,13 @@ if(FERRY_BUILD_TOOLS AND FERRY_BUILD_PYTHON AND TARGET ferry-trace)
   add_pytest(command ${CMAKE_CURRENT_SOURCE_DIR}/programs FERRY_BUILD=${PROJECT_BINARY_DIR})
 endif()
 
-# One suite for both back ends. Without a GPU, the second run reports itself skipped.
-foreach(backend host cuda)
-  add_test(NAME ${backend} COMMAND ferry_tests --gtest_brief=1)
-  set_tests_properties(${backend} PROPERTIES
-                       ENVIRONMENT FERRY_BACKEND=${backend} SKIP_RETURN_CODE 77 TIMEOUT 900)
+# One suite for both back ends. Without a GPU, all runs but the first report themselves skipped.
+function(add_suite name)
+  add_test(NAME ${name} COMMAND ferry_tests --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${ARGN}" SKIP_RETURN_CODE 77 TIMEOUT 900)
+endfunction()
+add_suite(host FERRY_BACKEND=host)
+foreach(card plain split old-driver)
+  add_suite(cuda-${card} FERRY_BACKEND=cuda FERRY_TEST_CARD=${card})
+  set_tests_properties(cuda-${card} PROPERTIES RESOURCE_LOCK gpu)
 endforeach()

@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from command import FERRY, NO_GPU, ON_GPU, ferry, on_gpu, on_host, read, run
+from command import BUILD, FERRY, NO_GPU, ON_GPU, ferry, on_gpu, on_host, read, run
 
 CASES = ["pageable", "pinned", "write-combined", "mapped", "ferry"]
 MANAGED_CASES = ["managed", "managed-faults", "managed-prefetch"]
@@ -155,3 +155,19 @@ def test_the_doctor_measures_the_gpu_and_counts_them():
     report = read("a")
     assert report["doctor"]["findings"][0]["id"] == "missing-gpus"
     assert {"pinned", "ferry", "global"} <= {each["case"] for each in report["results"]}
+
+
+@on_gpu
+def test_two_devices_are_measured_and_examined():
+    def on_two(*words):
+        command = BUILD / "tests/ferry_disguised"
+        run(command, *words, "--json", "a", env={"FERRY_TEST_CARD": "split"}, check=False)
+        return read("a")
+
+    between = on_two("bench", "peer", "--size", "4M")["results"]
+    verified = {each["case"] for each in between if each.get("verified")}
+    assert verified == {"cudaMemcpyPeer", "ferry"}
+    assert any("with peer access" in each["case"] + each.get("variant", "") for each in between)
+    examined = on_two("doctor")
+    assert len(examined["gpus"]) == 2
+    assert {each["device"] for each in examined["results"] if each["verified"]} == {0, 1}

@@ -193,8 +193,11 @@ void measure_peer(bench_run& run) {
       table.add(variant, run.race({variant, "device", bytes}, cases, run.repeat(5, 2)));
     };
     race(fmt::format("GPU {} to {}", here, there));
+    const std::string direct = fmt::format("GPU {} to {}, with peer access", here, there);
     if (const peers::direct_access access(there); access.granted()) {
-      race(fmt::format("GPU {} to {}, with peer access", here, there));
+      race(direct);
+    } else {
+      run.skip(direct, "these two cannot reach each other's memory");
     }
   }
   table.print(fmt::format("{} between GPUs", format_byte_size(bytes)));
