@@ -10,7 +10,7 @@ set_target_properties(stand_in_driver PROPERTIES
 file(MAKE_DIRECTORY ${folder})
 file(CREATE_LINK libcuda.so.1 ${folder}/libcupti.so.${CUDAToolkit_VERSION_MAJOR} SYMBOLIC)
 
-add_executable(driver_guest driver_guest.cpp)
+add_executable(driver_guest driver_guest.cpp waste.cpp)
 target_link_libraries(driver_guest PRIVATE stand_in_driver CUDA::toolkit Threads::Threads ${CMAKE_DL_LIBS})
 # The library path then chooses between the stand-in and the real driver.
 set_target_properties(driver_guest PROPERTIES SKIP_BUILD_RPATH ON)

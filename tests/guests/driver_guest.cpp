@@ -1,7 +1,6 @@
 // A program on CUDA's driver API. It runs on the real driver and on the stand-in.
-#include "guests/guest.hpp"
+#include "guests/driver_calls.hpp"
 
-#include <cuda.h>
 #include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 #include <cstring>
 #include <fstream>
 #include <iterator>
+#include <numeric>
 #include <thread>
 
 // NOLINTBEGIN(readability-identifier-naming): entries that cuda.h declares only under other options
@@ -32,12 +32,6 @@ CUcontext start() {
   must(cuDevicePrimaryCtxRetain(&context, 0));
   must(cuCtxSetCurrent(context));
   return context;
-}
-
-CUdeviceptr allocate(std::size_t count) {
-  CUdeviceptr data = 0;
-  must(cuMemAlloc(&data, count));
-  return data;
 }
 
 CUstream new_stream() {
@@ -64,20 +58,6 @@ void round_trip(unsigned seed = 1) {
   must(cuMemcpyDtoH(back.data(), gpu, size));
   must(cuMemFree(gpu));
   expect(back == sent, "a round trip");
-}
-
-CUDA_MEMCPY2D rows_between(bytes& host, CUdeviceptr gpu, bool up, std::size_t width,
-                           std::size_t host_pitch, std::size_t gpu_pitch) {
-  CUDA_MEMCPY2D rows{};
-  rows.WidthInBytes = width;
-  rows.Height = host.size() / host_pitch - 1;
-  rows.srcHost = rows.dstHost = host.data();
-  rows.srcDevice = rows.dstDevice = gpu;
-  (up ? rows.srcMemoryType : rows.dstMemoryType) = CU_MEMORYTYPE_HOST;
-  (up ? rows.dstMemoryType : rows.srcMemoryType) = CU_MEMORYTYPE_DEVICE;
-  (up ? rows.srcPitch : rows.dstPitch) = host_pitch;
-  (up ? rows.dstPitch : rows.srcPitch) = gpu_pitch;
-  return rows;
 }
 
 template <class Function>
@@ -133,7 +113,7 @@ void rows() {
   for (const std::size_t width : {12U, 1000U}) {
     const std::size_t host_pitch = 2 * width + 1;
     const std::size_t gpu_pitch = width + 24;
-    bytes host = random_bytes(size);
+    bytes host = random_bytes(2 * size);
     CUDA_MEMCPY2D up = rows_between(host, 0, true, width, host_pitch, gpu_pitch);
     const std::size_t count = (up.Height + 1) * gpu_pitch;
     up.dstDevice = allocate(count);
@@ -141,18 +121,77 @@ void rows() {
     up.dstY = 1;
     must(cuMemsetD8Async(up.dstDevice, 7, count, nullptr));
     must(cuMemcpy2DUnaligned(&up));
-    bytes back(size, 9);
+    bytes back(host.size(), 9);
     CUDA_MEMCPY2D down = rows_between(back, up.dstDevice, false, width, host_pitch, gpu_pitch);
     down.srcY = 1;
     must(cuMemcpy2DAsync(&down, nullptr));
     bytes on_gpu(count, 7);
-    bytes on_host(size, 9);
+    bytes on_host(host.size(), 9);
     for (std::size_t row = 0; row < up.Height; ++row) {
       std::memcpy(&on_gpu[(row + 1) * gpu_pitch], &host[row * host_pitch + 3], width);
       std::memcpy(&on_host[row * host_pitch], &host[row * host_pitch + 3], width);
     }
     expect(contents_of(up.dstDevice, count) == on_gpu && back == on_host, "rows and their gaps");
   }
+}
+
+void requests() {
+  start();
+  constexpr std::size_t width = 1000;
+  constexpr std::size_t host_pitch = 1003;
+  CUdeviceptr gpu = 0;
+  std::size_t pitch = 0;
+  must(cuMemAllocPitch(&gpu, &pitch, width, size / host_pitch, 4));
+  const std::size_t count = size / host_pitch * pitch;
+  unsigned seed = 0;
+  const auto each_way = [&]<class Request>(const std::function<CUresult(Request)>& copy) {
+    bytes host = random_bytes(size, ++seed);
+    bytes back(size, 9);
+    const auto up = rows_between<Request>(host, gpu, true, width, host_pitch, pitch);
+    must(cuMemsetD8Async(gpu, 7, count, nullptr));
+    must(cuCtxSynchronize());
+    must(copy(up));
+    must(copy(rows_between<Request>(back, gpu, false, width, host_pitch, pitch)));
+    bytes on_gpu(count, 7);
+    bytes on_host(size, 9);
+    for (std::size_t row = 0; row < up.Height; ++row) {
+      std::memcpy(&on_gpu[row * pitch], &host[row * host_pitch], width);
+      std::memcpy(&on_host[row * host_pitch], &host[row * host_pitch], width);
+    }
+    expect(contents_of(gpu, count) == on_gpu && back == on_host, "a request");
+  };
+  for (const cuuint64_t flags : {0U, 2U}) {
+    each_way(std::function([&](CUDA_MEMCPY2D rows) {
+      return from_look_up<decltype(cuMemcpy2D)>("cuMemcpy2D", flags)(&rows);
+    }));
+    each_way(std::function([&](CUDA_MEMCPY3D slice) {
+      slice.Depth = 1;
+      return from_look_up<decltype(cuMemcpy3D)>("cuMemcpy3D", flags)(&slice);
+    }));
+    each_way(std::function([&](CUDA_MEMCPY3D slice) {
+      slice.Depth = 1;
+      return from_look_up<decltype(cuMemcpy3DAsync)>("cuMemcpy3DAsync", flags)(&slice, nullptr);
+    }));
+  }
+  bytes host = random_bytes(size, ++seed);
+  auto volume = rows_between<CUDA_MEMCPY3D>(host, gpu, true, width, host_pitch, pitch);
+  volume.srcHeight = volume.dstHeight = volume.Height / 2;
+  volume.Height = volume.srcHeight - 3;
+  volume.Depth = 2;
+  note("a volume", cuMemcpy3D(&volume));
+  const bytes arrived = contents_of(gpu, count);
+  note("its sum", std::accumulate(arrived.begin(), arrived.end(), 0L));
+}
+
+void thresholds() {
+  start();
+  bytes host = random_bytes(2 * mib);
+  const CUdeviceptr gpu = allocate(host.size());
+  for (const std::size_t count : {2 * mib, 2 * mib - 1, mib, mib - 1}) {
+    must(cuMemcpyHtoD(gpu, host.data(), count));
+    must(cuMemcpyDtoH(host.data(), gpu, count));
+  }
+  expect(host == random_bytes(2 * mib), "round trips");
 }
 
 void ordering() {
@@ -302,31 +341,6 @@ void quiet() {
   note("the engine is loaded", mapped.find("libferry-run") != std::string::npos);
 }
 
-[[gnu::noinline]] void wasteful_calls() {
-  bytes host = random_bytes(4 * mib);
-  const CUdeviceptr gpu = allocate(4 * mib);
-  for (int turn = 0; turn < 200; ++turn) {
-    must(cuMemcpyHtoD(gpu, host.data(), 64));
-  }
-  for (int turn = 0; turn < 5; ++turn) {
-    must(cuMemcpyHtoD(gpu, host.data(), host.size()));
-    must(cuMemHostRegister(host.data(), host.size(), 0));
-    must(cuMemHostUnregister(host.data()));
-    CUdeviceptr brief = 0;
-    must(cuMemAlloc(&brief, mib));
-    must(cuMemFree(brief));
-  }
-  must(cuMemcpyDtoHAsync(host.data(), gpu, host.size(), nullptr));
-  const CUDA_MEMCPY2D narrow = rows_between(host, gpu, true, 8, 32, 8);
-  must(cuMemcpy2DUnaligned(&narrow));
-  for (const bool used : {false, true}) {
-    bytes large(64 * mib);
-    must(cuMemHostRegister(large.data(), large.size(), 0));
-    must(used ? cuMemcpyHtoD(gpu, &large[mib], mib) : CUDA_SUCCESS);
-    must(cuMemHostUnregister(large.data()));
-  }
-}
-
 }  // namespace
 
 int run(int count, char** words) {
@@ -339,6 +353,8 @@ int run(int count, char** words) {
   return run_named({{"once", started([] { round_trip(); })},
                     {"entries", entries},
                     {"rows", rows},
+                    {"requests", requests},
+                    {"thresholds", thresholds},
                     {"ordering", ordering},
                     {"gates", gates},
                     {"errors", errors},
@@ -349,6 +365,7 @@ int run(int count, char** words) {
                     {"quiet", quiet},
                     {"parent", [] { note("has a parent", getppid() > 0); }},
                     {"waste", started(wasteful_calls)},
+                    {"allocations", started(wasteful_allocations)},
                     {"die", [] { _exit(3); }}},
                    count, words);
 }

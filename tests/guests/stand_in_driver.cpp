@@ -84,6 +84,11 @@ void copy(const copy_call& call, bool per_thread) {
   }
 }
 
+template <class Address>
+CUresult allocate(memory_kind kind, Address* data, std::size_t bytes) {
+  return attempt([=] { *data = reinterpret_cast<Address>(gpu->allocate(kind, bytes, {})); });
+}
+
 void* own_symbol(const std::string& name) {
   static auto* const look_up =
       reinterpret_cast<void* (*)(void*, const char*)>(dlvsym(RTLD_DEFAULT, "dlsym", "GLIBC_2.34"));
@@ -176,16 +181,40 @@ CUresult cuCtxSynchronize() {
 
 CUresult cuMemAlloc_v2(CUdeviceptr* data, std::size_t bytes) {
   const cuMemAlloc_v2_params arguments{data, bytes};
-  return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemAlloc_v2, &arguments, [=] {
-    return attempt([=] {
-      *data = reinterpret_cast<CUdeviceptr>(gpu->allocate(memory_kind::device, bytes, {}));
-    });
-  });
+  return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemAlloc_v2, &arguments,
+                  [=] { return allocate(memory_kind::device, data, bytes); });
 }
 CUresult cuMemFree_v2(CUdeviceptr data) {
   return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, &data, [=] {
     return attempt([=] { gpu->release(memory_kind::device, address_of(data)); });
   });
+}
+CUresult cuMemAllocPitch_v2(CUdeviceptr* data, std::size_t* pitch, std::size_t width,
+                            std::size_t height, unsigned element_bytes) {
+  const cuMemAllocPitch_v2_params arguments{data, pitch, width, height, element_bytes};
+  return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemAllocPitch_v2, &arguments, [=] {
+    *pitch = ferry::detail::pitch_for(width);
+    return allocate(memory_kind::device, data, *pitch * height);
+  });
+}
+CUresult cuMemAllocHost_v2(void** data, std::size_t bytes) {
+  const cuMemAllocHost_v2_params arguments{data, bytes};
+  return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemAllocHost_v2, &arguments,
+                  [=] { return allocate(memory_kind::pinned, data, bytes); });
+}
+CUresult cuMemHostAlloc(void** data, std::size_t bytes, unsigned flags) {
+  const cuMemHostAlloc_params arguments{data, bytes, flags};
+  return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemHostAlloc, &arguments,
+                  [=] { return allocate(memory_kind::pinned, data, bytes); });
+}
+CUresult cuMemFreeHost(void* data) {
+  return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemFreeHost, static_cast<const void*>(&data),
+                  [=] { return attempt([=] { gpu->release(memory_kind::pinned, data); }); });
+}
+CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr* found, void* data, unsigned flags) {
+  const cuMemHostGetDevicePointer_v2_params arguments{found, data, flags};
+  return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemHostGetDevicePointer_v2, &arguments,
+                  [=] { return attempt([=] { *found = reinterpret_cast<CUdeviceptr>(data); }); });
 }
 CUresult cuMemHostRegister_v2(void* data, std::size_t bytes, unsigned flags) {
   const cuMemHostRegister_v2_params arguments{data, bytes, flags};

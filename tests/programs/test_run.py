@@ -24,8 +24,10 @@ def unnoticed(*command, env=DRIVER):
 @pytest.mark.parametrize(
     ("scenario", "copies", "passed_on"),
     [
-        ("entries", 14, "under 1 MiB"),
+        ("entries", 14, "under 1 MiB up, or 2 MiB down"),
         ("rows", 4, None),
+        ("requests", 12, "a CUDA array, a volume, or arguments in doubt"),
+        ("thresholds", 4, "under 1 MiB up, or 2 MiB down"),
         ("ordering", 6, None),
         ("gates", 2, "the driver may queue it without waiting"),
         ("errors", 2, "a CUDA array, a volume, or arguments in doubt"),

@@ -33,7 +33,7 @@ def test_every_kind_of_waste_is_found_at_its_place():
         (f["seconds"] for f in found), reverse=True
     )
     for each in found:
-        assert "driver_guest.cpp:" in each["site"]
+        assert "waste.cpp:" in each["site"]
         assert "wasteful_calls" in each["site"]
         assert 0 <= each["saving"] <= each["seconds"]
         assert each["id"] in ended.stderr
@@ -43,6 +43,15 @@ def test_every_kind_of_waste_is_found_at_its_place():
     assert {"copy up, pageable", "copy up", "pin", "unpin", "free"} <= {s["name"] for s in spans}
     assert min(each["ts"] for each in spans) == 0
     assert all(0 <= each["dur"] < 60e6 for each in spans)
+
+
+def test_every_way_to_allocate_is_seen():
+    ferry("trace", "--json", "a", *GUEST, DRIVER_GUEST, "allocations")
+    assert findings("a") == {
+        "repeated-allocation": (4, 4 * 1000 * 300),
+        "repeated-pinning": (8, 12 * MIB),
+        "unused-pinned": (1, 64 * MIB),
+    }
 
 
 def test_children_are_traced_however_they_end():

@@ -35,6 +35,7 @@ struct copy_call {
 
 /// Smaller copies are as fast in the driver.
 inline constexpr std::size_t smallest_accelerated = std::size_t{1} << 20U;
+inline constexpr std::size_t smallest_accelerated_download = 2 * smallest_accelerated;
 
 inline std::byte* address_of(CUdeviceptr address) noexcept {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)

@@ -89,6 +89,9 @@ outcome try_large(const copy_call& call) {
       (up ? call.dst : call.src).type == CU_MEMORYTYPE_HOST) {
     return outcome::unusual;
   }
+  if (!up && call.bytes() < smallest_accelerated_download) {
+    return outcome::small;
+  }
   if (may_load) {
     load_engine();
   }

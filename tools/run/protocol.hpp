@@ -29,7 +29,7 @@ enum class outcome : unsigned char {
 inline constexpr std::array outcome_names{
     "accelerated: host to device",
     "accelerated: device to host",
-    "passed on: under 1 MiB",
+    "passed on: under 1 MiB up, or 2 MiB down",
     "passed on: pinned already",
     "passed on: does not cross the link",
     "passed on: managed memory",
