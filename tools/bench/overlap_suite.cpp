@@ -159,8 +159,9 @@ void measure_pipeline(bench_run& run, std::size_t bytes) {
   };
   const auto serially = std::bind_front(&scramble_job::serially, &job);
   const auto by_ferry = std::bind_front(&scramble_job::by_ferry, &job);
-  std::vector<contender> cases{in("serial, pageable", pageable, serially),
-                               in("serial, pinned", pinned, serially)};
+  std::vector<contender> slow{in("serial, pageable", pageable, serially),
+                              in("serial, pinned", pinned, serially)};
+  std::vector<contender> cases;
   for (const std::size_t chunk_bytes : {4 * mib, 16 * mib, 64 * mib}) {
     cases.push_back(in("streams, pinned, " + format_byte_size(chunk_bytes), pinned,
                        [&job, chunk_bytes](const std::byte* src, std::byte* dst) {
@@ -169,17 +170,21 @@ void measure_pipeline(bench_run& run, std::size_t bytes) {
   }
   std::optional<arena_pair> managed;
   if (run.managed_skipped().empty()) {
-    cases.push_back(in("managed", managed.emplace(memory_kind::managed, bytes),
-                       std::bind_front(&scramble_job::on_managed, &job),
-                       [&job](const std::byte* src, std::byte* /*dst*/) { job.to_host(src); }));
+    slow.push_back(in("managed", managed.emplace(memory_kind::managed, bytes),
+                      std::bind_front(&scramble_job::on_managed, &job),
+                      [&job](const std::byte* src, std::byte* /*dst*/) { job.to_host(src); }));
   } else {
-    cases.push_back({.name = "managed", .skipped = run.managed_skipped()});
+    slow.push_back({.name = "managed", .skipped = run.managed_skipped()});
   }
   cases.push_back(in("ferry, pinned", pinned, by_ferry));
   cases.push_back(in("ferry, pageable", pageable, by_ferry));
+  const workload work{"pipeline", "both", bytes};
+  std::vector<result> all = run.race(work, slow, run.repeat(3, 2));
+  // The link's rate in both directions at once drifts by a tenth, so these take several turns.
+  std::ranges::move(run.race(work, cases, run.repeat(20, 2)), std::back_inserter(all));
   print_race(
-      fmt::format("{} through a kernel about as long as its upload", format_byte_size(bytes)),
-      run.race({"pipeline", "both", bytes}, cases, run.repeat(5, 2)), "streams");
+      fmt::format("{} through a kernel about as long as its upload", format_byte_size(bytes)), all,
+      "streams");
 }
 
 void measure_add(bench_run& run, std::size_t bytes) {
