@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ferry import _core, _dtypes, _frameworks, _nest, _places, _views
-from ferry._array import Array
 from ferry._core import Call, Kind, View
 from ferry._frameworks import Framework
 
@@ -97,11 +96,11 @@ def to_device(
         TypeError: For a type that cannot be copied or converted.
         MemoryError: If the GPU is full.
     """
-    plain = device is None and stream is None and dtype is None and like is None
-    if plain and type(x) is np.ndarray and (view := _core.upload(x)):
-        return Array(view)
-    _refuse_plain_numbers(x)
     maker = _frameworks.for_like(like, _frameworks.FERRY)
+    plain = device is None and stream is None and dtype is None and type(x) is np.ndarray
+    if plain and (made := maker.upload_plainly(x)) is not None:
+        return made
+    _refuse_plain_numbers(x)
     number = _places.gpu_of(device)
     return copy_to_new(x, Kind.device, maker, device=number, stream=stream, dtype=dtype)
 

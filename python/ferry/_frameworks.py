@@ -33,6 +33,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any: ...
 
+    def upload_plainly(self, array: Any) -> Any:
+        """A short way for one NumPy array and no options, or None to take the general one."""
+        return None
+
     def note_written(self, array: Any) -> None:  # noqa: B027 - most have nothing to note
         """Called for each array that a copy is about to change."""
 
@@ -74,6 +78,10 @@ class _Ferry(Framework):
     def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Array:
         return Array(View.new(kind, dtype, shape, device))
 
+    def upload_plainly(self, array: Any) -> Array | None:
+        view = _core.upload(array)
+        return None if view is None else Array(view)
+
 
 class _NumPy(Framework):
     def view_of(self, array: Any) -> View:
@@ -108,6 +116,10 @@ class _TorchLane(UploadLane):
 class _Torch(Framework):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
+        self._current_gpu = torch.device("cuda")
+        self._own_types = {
+            np.dtype(code): getattr(torch, np.dtype(code).name) for code in "?bBhilefd"
+        }
         self._lanes: dict[int, UploadLane] = {}
         # Private, but ten times as fast as the public call, and PyTorch's compiler relies on it.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -160,6 +172,15 @@ class _Torch(Framework):
             number = self.current_device() if device is None else device
             return self._torch.empty(shape, dtype=own, device=self._torch.device("cuda", number))
         return self._torch.empty(shape, dtype=own, device="cpu", pin_memory=kind is Kind.pinned)
+
+    def upload_plainly(self, array: Any) -> Any:
+        own = self._own_types.get(array.dtype)
+        if own is None or not self._torch.cuda.is_initialized():
+            return None
+        tensor = self._torch.empty(array.shape, dtype=own, device=self._current_gpu)
+        device = tensor.get_device()
+        _core.upload_to(array, tensor.data_ptr(), device, self.current_stream(device))
+        return tensor
 
     def note_written(self, array: Any) -> None:
         # Autograd then refuses a backward pass through the old values, as after copy_().

@@ -71,4 +71,8 @@ class call {
 /// `to_device` for one buffer and no options, in as few steps as can be. None if it has no buffer.
 [[nodiscard]] std::optional<array_view> upload(nb::handle object);
 
+/// The same for a buffer in native byte order, into row-major memory that was just allocated on
+/// `stream`.
+void upload_to(nb::handle object, std::uintptr_t address, int device, std::uintptr_t stream);
+
 }  // namespace ferry::python

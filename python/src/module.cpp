@@ -143,6 +143,7 @@ void bind_calls(nb::module_& core) {
           "path"_a, "arrays"_a, "metadata"_a.none(), "progress"_a.none());
 
   core.def("upload", upload);
+  core.def("upload_to", upload_to);
   core.def("read_contents", [](const nb::bytes& encoded) {
     const std::string path = path_of(encoded);
     detail::file_contents contents;

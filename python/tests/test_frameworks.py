@@ -40,6 +40,22 @@ def test_like_torch_uses_torchs_pool_alone(torch):
     assert torch.cuda.memory_allocated() >= before[1] + held.nbytes
 
 
+def test_numpy_arrays_of_any_form_become_tensors(torch):
+    x = random_array(np.random.default_rng(1), (30, 20), "i4")
+    for form in (x, x[::-1, ::2].T, x[3, 4, ...], x[:0], x.astype(">i4"), x > 0):
+        assert_same(ferry.to_device(form, like=torch).cpu().numpy(), form.astype(form.dtype.name))
+
+
+def test_a_new_tensor_waits_for_the_last_user_of_its_memory(torch):
+    torch.cuda.init()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.zeros(1000, device="cuda").fill_(7)
+        torch.cuda._sleep(CYCLES)
+        reused = torch.empty(1000, device="cuda").fill_(7).data_ptr()
+        arrived = ferry.to_device(np.ones(1000, "f4"), like=torch)
+        assert (arrived.data_ptr(), arrived.sum().item()) == (reused, 1000)
+
+
 def test_parameters_are_read_and_written_and_autograd_notices(torch):
     weight = torch.nn.Parameter(torch.ones(3, device="cuda"))
     loss = (weight * weight).sum()
