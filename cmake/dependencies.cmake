@@ -59,7 +59,8 @@ if(HWLOC_INCLUDE_DIR AND HWLOC_LIBRARY AND HWLOC_CONFIG_INCLUDE_DIR)
   target_link_libraries(ferry_hwloc INTERFACE ${HWLOC_LIBRARY})
 else()
   include(ExternalProject)
-  ferry_fetch(hwloc URL https://download.open-mpi.org/release/hwloc/v2.9/hwloc-2.9.0.tar.bz2)
+  ferry_fetch(hwloc URL https://download.open-mpi.org/release/hwloc/v2.9/hwloc-2.9.0.tar.bz2
+              URL_HASH SHA256=2070e963596a2421b9af8eca43bdec113ee1107aaf7ccb475d4d3767a8856887)
   set(built ${PROJECT_BINARY_DIR}/hwloc)
   ExternalProject_Add(ferry_hwloc_build SOURCE_DIR ${source} BINARY_DIR ${built}
                       CONFIGURE_COMMAND ${source}/configure --quiet --enable-static --disable-shared
