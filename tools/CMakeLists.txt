@@ -8,7 +8,7 @@ add_library(ferry_analysis STATIC ${sources} doctor/rules.cpp trace/findings.cpp
 target_include_directories(ferry_analysis PUBLIC .)
 target_link_libraries(ferry_analysis PUBLIC ferry_internal PRIVATE ferry_json)
 
-file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp bench/*.cpp bench/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp machine/*.cpp bench/*.cpp bench/*.cu)
 add_executable(ferry_command ${sources} doctor/survey.cpp
                trace/calibration.cpp trace/collect.cpp trace/symbols.cpp)
 target_link_libraries(ferry_command PRIVATE ferry_analysis ferry_cli11)

@@ -45,14 +45,13 @@ def copy_to_new(
     device: int | None,
     stream: Any,
     dtype: Any,
-    is_array: Callable[[Any], bool] = _views.is_array,
     progress: Callable[[int, int], object] | None = None,
     follow_borrowers: bool = False,
 ) -> Any:
     """Copies an array, or all those in a structure, into new memory as one batch."""
     wanted = None if dtype is None else _dtypes.name_of(dtype)
     nested = _nest.is_nest(source)
-    arrays = [leaf for leaf in _nest.leaves(source) if is_array(leaf)] if nested else [source]
+    arrays = list(filter(_views.is_sent, _nest.leaves(source))) if nested else [source]
     call = _views.begin_call(arrays, stream, device, maker if kind is Kind.device else None)
     call.stream_named &= not follow_borrowers
     views = [_views.view_of(array, call) for array in arrays]
@@ -66,7 +65,7 @@ def copy_to_new(
     if not nested:
         return results[0]
     made = iter(results)
-    return _nest.rebuild(source, lambda leaf: next(made) if is_array(leaf) else leaf)
+    return _nest.rebuild(source, lambda leaf: next(made) if _views.is_sent(leaf) else leaf)
 
 
 def _refuse_plain_numbers(x: Any) -> None:
@@ -83,8 +82,8 @@ def to_device(
     """Copies an array to a GPU, into a new row-major one. The copy is complete on return.
 
     Args:
-        x: An array in any memory and with any strides, or lists, tuples and dicts of them. These
-            go as one batch and keep their structure and their other values.
+        x: An array in any memory and with any strides, or lists, tuples, dicts and dataclasses of
+            them. These go as one batch, and keep their structure, text and other values.
         device: A GPU's number, "cuda:1", or a framework's device. By default the current one.
         stream: The stream whose earlier work comes first. By default the current one of the
             framework in use.
@@ -153,8 +152,8 @@ def _prepare(
         for source, target, where in _nest.paired(src, dst)
         if not where or _views.is_array(source) or _views.is_array(target)
     ]
-    if not arrays:
-        _refuse_plain_numbers(src)
+    if not arrays and any(True for _ in _nest.leaves(src)):
+        raise TypeError("ferry.copy: neither side holds an array; make some with numpy.asarray()")
     call = _views.begin_call([pair[side] for side in (1, 0) for pair in arrays], stream)
     pairs = []
     for source, target, where in arrays:
@@ -163,7 +162,7 @@ def _prepare(
         if shapes[0] != shapes[1]:
             raise ValueError(
                 f"ferry.copy: src{where} has shape {shapes[0]} and dst{where} has {shapes[1]}; "
-                "they must match, so slice or reshape one"
+                "they must match, so slice one, or reshape it in its own library"
             )
         arriving = _dtypes.converted(read.dtype, wanted, one_of_many=bool(where))
         if arriving != written.dtype:

@@ -290,12 +290,12 @@ def owner_of(array: Any) -> Framework | None:
 
 
 def for_like(like: Any, default: Framework) -> Framework:
-    """The framework that `like=` names, by its module or by one of its arrays."""
+    """The framework that `like=` names, by its module."""
     if like is None:
         return default
-    found = _named(like.__name__) if isinstance(like, ModuleType) else owner_of(like)
+    found = _named(like.__name__) if isinstance(like, ModuleType) else None
     if found is None:
-        name = getattr(like, "__name__", type(like).__name__)
+        name = like.__name__ if isinstance(like, ModuleType) else f"a {type(like).__name__}"
         raise TypeError(
             f"ferry: like= takes the module torch, cupy or numpy, not {name}; other libraries "
             "can take ferry's own result with their from_dlpack()"

@@ -48,6 +48,9 @@ class Layout:
         """The same elements with the axes in reverse order."""
         return type(self)(self._view.part(0, self.shape[::-1], self._view.strides[::-1]))
 
+    def __bool__(self) -> bool:
+        raise TypeError("ferry: an array is neither true nor false; test its size, or to_host() it")
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("ferry: an array of no axes has no length")

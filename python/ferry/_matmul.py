@@ -1,5 +1,6 @@
 """The matrix product."""
 
+import operator
 from typing import Any
 
 from ferry import _copy, _frameworks, _places, _views
@@ -31,7 +32,7 @@ def matmul(
         like: As for `to_device` and `to_host`.
         device_memory_limit: The most bytes of GPU memory for tiles.
     """
-    if device_memory_limit is not None and not 0 <= device_memory_limit < 2**63:
+    if device_memory_limit is not None and not 0 <= operator.index(device_memory_limit) < 2**63:
         raise ValueError(f"ferry.matmul: device_memory_limit={device_memory_limit} is no size")
     place = _places.place_of(device)
     call = _views.begin_call([out, a, b], stream, None if isinstance(place, str) else place)

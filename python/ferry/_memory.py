@@ -50,7 +50,7 @@ def empty(
     return array
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolStats:
     """The memory that ferry holds in this process, in bytes.
 
@@ -73,7 +73,8 @@ class PoolStats:
 
 def stats() -> PoolStats:
     """The memory that ferry holds now."""
-    return PoolStats(*_core.stats())
+    names = (field.name for field in dataclasses.fields(PoolStats))
+    return PoolStats(**dict(zip(names, _core.stats(), strict=True)))
 
 
 def trim() -> None:

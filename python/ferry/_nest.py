@@ -1,25 +1,54 @@
-"""Lists, tuples and dicts of arrays."""
+"""Lists, tuples, dicts and dataclasses of arrays."""
 
 import copy
+import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
+ARRAY_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is a dataclass that is no array itself."""
+    kind = type(value)
+    return (
+        hasattr(kind, "__dataclass_fields__")
+        and not isinstance(value, Mapping)
+        and not any(hasattr(value, name) for name in ARRAY_PROTOCOLS)
+    )
+
+
+def _container_of(nest: Any) -> Any:
+    """A dataclass's fields as a dict, and anything else as it is."""
+    if not _is_record(nest):
+        return nest
+    names = (field.name for field in dataclasses.fields(nest))
+    return {name: getattr(nest, name) for name in names if hasattr(nest, name)}
+
+
 def is_nest(value: Any) -> bool:
-    return isinstance(value, list | tuple | Mapping)
+    return isinstance(value, list | tuple | Mapping) or _is_record(value)
 
 
 def leaves(nest: Any) -> Iterator[Any]:
     if not is_nest(nest):
         yield nest
         return
+    nest = _container_of(nest)
     for member in nest.values() if isinstance(nest, Mapping) else nest:
         yield from leaves(member)
 
 
 def rebuild(nest: Any, change: Callable[[Any], Any]) -> Any:
     """The same structure with `change(leaf)` for each leaf, in the order of `leaves`."""
+    if _is_record(nest):
+        record = copy.copy(nest)
+        for name, member in _container_of(nest).items():
+            # Past a frozen class's guard.
+            object.__setattr__(record, name, rebuild(member, change))
+        return record
     if isinstance(nest, Mapping):
         # A shallow copy keeps what a subclass adds, such as a state_dict's versions.
         rebuilt = copy.copy(nest) if isinstance(nest, dict | UserDict) else {}
@@ -37,6 +66,7 @@ def paired(src: Any, dst: Any, where: str = "") -> Iterator[tuple[Any, Any, str]
     if not is_nest(src) and not is_nest(dst):
         yield src, dst, where
         return
+    src, dst = _container_of(src), _container_of(dst)
     if not is_nest(src) or not is_nest(dst) or isinstance(src, Mapping) != isinstance(dst, Mapping):
         raise TypeError(
             f"ferry.copy: src{where} is a {type(src).__name__} and dst{where} a "

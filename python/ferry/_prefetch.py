@@ -9,21 +9,11 @@ import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Final
 
-import numpy as np
-
 from ferry import _copy, _core, _dtypes, _frameworks, _nest, _places, _views
 from ferry._core import Kind
 from ferry._frameworks import Framework
 
 _SECONDS_TO_WAIT_FOR_LOADER: Final = 5.0
-
-
-def _is_uploaded(value: Any) -> bool:
-    """Text in a batch is labels and file names, whatever holds it."""
-    is_text = isinstance(value, bytes) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "SUT"
-    )
-    return not is_text and _views.is_array(value)
 
 
 class _Uploader:
@@ -112,11 +102,10 @@ class _Uploader:
                     device=self._device,
                     stream=self._lane.stream,
                     dtype=self._dtype,
-                    is_array=_is_uploaded,
                     follow_borrowers=True,
                 )
             )
-            made = {id(leaf) for leaf in _nest.leaves(uploaded) if _is_uploaded(leaf)}
+            made = {id(leaf) for leaf in _nest.leaves(uploaded) if _views.is_sent(leaf)}
             self._ready.put((uploaded, made))
             return True
 
@@ -153,7 +142,7 @@ def prefetch(
     the loader's exceptions are raised in their turn, and leaving the loop stops the thread.
 
     Args:
-        batches: Any iterable, such as a DataLoader, of arrays or lists, tuples and dicts of them.
+        batches: Any iterable, such as a DataLoader, of what `to_device` takes.
         depth: How many batches to keep ready.
         device: As for `to_device`.
         dtype: As for `to_device`.

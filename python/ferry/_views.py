@@ -9,21 +9,28 @@ from ferry import _core, _dtypes, _frameworks, _places
 from ferry._array import DLPACK_TYPES
 from ferry._core import Call, Kind, View
 from ferry._frameworks import Framework
-
-_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+from ferry._nest import ARRAY_PROTOCOLS
 
 
 def is_array(value: Any) -> bool:
     """Whether a value inside a list or dict is an array. Numbers and text are not."""
     if isinstance(value, np.generic | str | int | float | type | None):
         return False
-    if _frameworks.owner_of(value) or any(hasattr(value, name) for name in _PROTOCOLS):
+    if _frameworks.owner_of(value) or any(hasattr(value, name) for name in ARRAY_PROTOCOLS):
         return True
     try:
         memoryview(value).release()
     except TypeError:
         return False
     return True
+
+
+def is_sent(value: Any) -> bool:
+    """Whether a structure's member is copied. Text is labels and file names, whatever holds it."""
+    is_text = isinstance(value, bytes) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "SUT"
+    )
+    return not is_text and is_array(value)
 
 
 def begin_call(

@@ -180,9 +180,6 @@ void bind_devices(nb::module_& core) {
   core.def("device_count", device_count);
   core.def("current_device", [] { return current_device().get(); });
   core.def("set_device", [](int device) { detail::active_backend().set_device(device); });
-  core.def("device_of_stream", [](std::uintptr_t stream) {
-    return detail::active_backend().device_of(stream_at(stream));
-  });
   core.def("is_simulated",
            [] { return detail::active_backend().kind() == detail::backend_kind::host; });
   core.def("trim", [] { without_gil(trim); });

@@ -2,6 +2,7 @@ import array
 import collections
 import ctypes
 import threading
+import dataclasses
 import time
 
 import ml_dtypes
@@ -153,6 +154,10 @@ def test_a_transfer_keeps_its_arrays_and_later_calls_follow_it():
         (lambda x: ferry.to_device(x, stream="fast"), TypeError, "no CUDA stream"),
         (lambda x: ferry.to_device(x, stream=7), ValueError, "no stream's handle"),
         (lambda x: ferry.to_device(x, like=time), TypeError, "not time"),
+        (lambda x: ferry.to_device(x, like=x), TypeError, "the module.*not a ndarray"),
+        (lambda x: bool(ferry.to_device(x)), TypeError, "neither true nor false"),
+        (lambda x: ferry.copy({"a": [1.0]}, {"a": [0.0]}), TypeError, "neither side"),
+        (lambda x: ferry.matmul(x, x, device_memory_limit=1e9), TypeError, "as an integer"),
         (lambda x: ferry.to_device(x, dtype="int32"), TypeError, "float32 to int32"),
         (lambda x: ferry.to_device(ferry.to_device(x), dtype="f2"), ValueError, "on the host"),
         (lambda x: ferry.copy(np.ones(4, "u1"), b"abcd"), ValueError, "read-only"),
@@ -255,3 +260,20 @@ def upload_forever():
 threading.Thread(target=upload_forever, daemon=True).start()
 """)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_dataclasses_keep_their_structure_and_text_stays_behind():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Sample:
+        pixels: object
+        more: object
+
+    sample = Sample(np.arange(3), {"path": b"a", "labels": np.array(["b"]), "y": [np.ones(2)]})
+    on_gpu = ferry.to_device(sample)
+    assert isinstance(on_gpu.pixels, ferry.Array)
+    assert isinstance(sample.pixels, np.ndarray)
+    assert (on_gpu.more["path"], on_gpu.more["labels"]) == (b"a", ["b"])
+    assert ferry.to_host(on_gpu).more["y"][0].tolist() == [1, 1]
+    target = Sample(np.zeros(3, int), None)
+    ferry.copy(Sample(on_gpu.pixels, None), target)
+    assert target.pixels.tolist() == [0, 1, 2]

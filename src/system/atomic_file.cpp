@@ -14,10 +14,16 @@
 namespace ferry::detail {
 namespace {
 
-std::filesystem::path follow_links(std::filesystem::path path) {
+bool is_own_descriptor(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::equivalent(path.parent_path(), "/proc/self/fd", ignored);
+}
+
+std::filesystem::path follow_links(std::filesystem::path path, bool past_descriptors) {
   constexpr int most_links = 40;
   std::error_code ignored;
-  for (int link = 0; link < most_links && std::filesystem::is_symlink(path, ignored); ++link) {
+  for (int link = 0; link < most_links && std::filesystem::is_symlink(path, ignored) &&
+                     (past_descriptors || !is_own_descriptor(path)); ++link) {
     path = path.parent_path() / std::filesystem::read_symlink(path, ignored);
   }
   return path;
@@ -25,7 +31,7 @@ std::filesystem::path follow_links(std::filesystem::path path) {
 
 }  // namespace
 
-atomic_file::atomic_file(const std::filesystem::path& path) : given_(path) {
+atomic_file::atomic_file(const std::filesystem::path& path, writes pattern) : given_(path), target_(follow_links(path, pattern == writes::anywhere)) {
   struct stat existing{};
   const bool exists = stat(path.c_str(), &existing) == 0;
   if (path.empty() || (exists && access(path.c_str(), W_OK) != 0)) {
@@ -33,8 +39,9 @@ atomic_file::atomic_file(const std::filesystem::path& path) : given_(path) {
   }
   if (exists && !S_ISREG(existing.st_mode)) {
     file_ = descriptor(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
+  } else if (exists && is_own_descriptor(target_)) {
+    file_ = descriptor(fcntl(std::stoi(target_.filename()), F_DUPFD_CLOEXEC, 0));
   } else {
-    target_ = follow_links(path);
     const std::filesystem::path folder = target_.parent_path() / ".";
     temporary_ = folder / fmt::format(".ferry-{}-{:08x}.tmp", getpid(), std::random_device()());
     file_ = descriptor(::open(folder.c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));

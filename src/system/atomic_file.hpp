@@ -13,7 +13,10 @@ namespace ferry::detail {
 /// in place. Failures are `file_error`s that name the file.
 class atomic_file {
  public:
-  explicit atomic_file(const std::filesystem::path& path);
+  enum class writes : unsigned char { in_order, anywhere };
+
+  /// Writes `in_order` to a name such as /dev/stdout continue that descriptor, whatever it is.
+  explicit atomic_file(const std::filesystem::path& path, writes pattern = writes::in_order);
   atomic_file(const atomic_file&) = delete;
   atomic_file& operator=(const atomic_file&) = delete;
   /// Discards the file unless it was committed.

@@ -14,7 +14,7 @@ class Doctor : public testing::Test {
     ids all;
     for (const finding& each : diagnose(machine).findings) {
       EXPECT_FALSE(each.evidence.empty() || each.remedy.empty());
-      EXPECT_TRUE(each.cost > 0 && each.cost <= 1);
+      EXPECT_TRUE((each.cost > 0 || each.id == "not-measured") && each.cost <= 1);
       all.push_back(each.id + (each.serious ? "!" : ""));
     }
     return all;
@@ -70,6 +70,11 @@ TEST_F(Doctor, CountsTheGpus) {
 TEST_F(Doctor, ReportsAGpuThatFails) {
   gpu.failure = "cudaErrorECCUncorrectable";
   EXPECT_EQ(findings(), ids{"gpu-failed!"});
+}
+
+TEST_F(Doctor, DoesNotCallAGpuHealthyThatItCouldNotMeasure) {
+  gpu = {.name = "H100", .no_room = "cudaMalloc failed"};
+  EXPECT_EQ(findings(), ids{"not-measured"});
 }
 
 TEST_F(Doctor, FindsANarrowLink) {

@@ -2,6 +2,9 @@ import csv
 import pathlib
 import re
 import shutil
+import signal
+import subprocess
+import time
 
 import pytest
 from command import BUILD, FERRY, NO_GPU, ON_GPU, ferry, on_gpu, on_host, read, run
@@ -38,6 +41,7 @@ def test_every_case_is_reported_each_way():
     report = read("a")
     assert (report["schema"], report["backend"]) == (1, "cuda" if ON_GPU else "host")
     assert report["machine"]["uuid"]
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ", report["time"])
     for case in CASES + MANAGED_CASES:
         rows = [each for each in report["results"] if each["case"] == case]
         assert [each["direction"] for each in rows] == ["up", "down"]
@@ -117,6 +121,10 @@ def test_each_probe_has_the_accesses_that_it_claims(needs):
         ("bench --repeat 0", "--repeat"),
         ("bench --device 99", "device 99 does not exist"),
         ("doctor --expect-gpus 0", "--expect-gpus"),
+        ("bench --json -", "/dev/stdout"),
+        ("bench --json a --csv ./a", "another output"),
+        ("doctor --json {gpu}.json", "only {host} and {rank}"),
+        ("trace --json a --timeline a true", "another output"),
         ("report", "files"),
         ("run --", "give a command"),
         ("trace --json", "--json"),
@@ -135,6 +143,23 @@ def test_a_failed_run_leaves_the_old_file_whole():
     assert "smaller --size" in ended.stderr
 
 
+def test_results_sent_to_a_redirected_output_follow_what_is_there():
+    pathlib.Path("log").write_text("before\n")
+    run("sh", "-c", f"{FERRY} bench --size 4K --repeat 1 --json /dev/stdout >> log")
+    log = pathlib.Path("log").read_text()
+    assert log.index("before") < log.index("write-combined") < log.index('"schema"')
+    assert log.endswith("}\n")
+
+
+def test_an_interrupted_run_leaves_no_file():
+    words = [FERRY, "bench", "file", "--size", "1M", "--repeat", "100000"]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and len(list(pathlib.Path().glob("ferry-*"))) < 2:
+            time.sleep(0.01)
+        process.terminate()
+    assert (process.returncode, list(pathlib.Path().iterdir())) == (-signal.SIGTERM, [])
+
+
 @pytest.mark.parametrize("words", ["bench --json", "bench --csv", "doctor --json"])
 def test_a_path_that_cannot_be_written_is_reported_first(words):
     ended = ferry(*words.split(), "missing/a", check=False)
@@ -146,7 +171,11 @@ def test_the_doctor_fails_without_a_gpu():
     ended = ferry("doctor", "--json", "a", env=NO_GPU, check=False)
     assert ended.returncode == 1
     assert "SERIOUS no-gpu" in ended.stdout
-    assert read("a")["doctor"]["findings"][0]["id"] == "no-gpu"
+    report = read("a")
+    assert report["doctor"]["findings"][0]["id"] == "no-gpu"
+    assert "cudaError" in report["doctor"]["findings"][0]["evidence"]
+    assert (report["machine"]["gpu"], report["results"]) == ("", [])
+    assert "no-gpu" in ferry("report", "a").stdout
 
 
 @on_gpu

@@ -105,6 +105,38 @@ def test_compare_shows_only_changes_beyond_the_noise():
     assert ferry("compare", "a", "wrong", "--fail-on-regression", check=False).returncode == 1
 
 
+def test_a_run_that_proves_less_is_a_regression():
+    def compared(rows, **others):
+        write("b", rows, **others)
+        return ferry("compare", "a", "b", "--fail-on-regression", check=False)
+
+    write("a", [row(), row("peer")], doctor=HEALTHY)
+    assert compared([row()]).returncode == 0
+    skipped = {"suite": "copy", "case": "peer", "direction": "up", "bytes": 2**27, "skipped": "no"}
+    assert compared([row(), skipped]).returncode == 1
+    assert compared([row(), row("new", verified=False)]).returncode == 1
+    narrow = {"findings": [{"id": "link-width", "serious": True}], "readings": []}
+    ended = compared([row()], doctor=narrow)
+    assert (ended.returncode, "link-width" in ended.stdout) == (1, True)
+    ferry("compare", "b", "b", "--fail-on-regression")
+
+
+def test_one_gpu_is_compared_with_itself_among_several():
+    machine = {"host": "node", "gpu": "H100", "device": 1}
+    write("a", [row()], machine=machine)
+    write("b", [row(median=5, device=0), row(device=1)], gpus=[machine | {"device": 0}, machine])
+    assert "0 of 1 rows" in ferry("compare", "a", "b").stdout
+
+
+def test_a_node_is_not_judged_against_itself_or_by_a_trace():
+    assert "Slow" not in ferry("report", write("a", [row()]), write("b", [row(median=5)])).stdout
+    write("c", [row(suite="calibration")], host="one")
+    write("d", [row(median=5, suite="calibration")], host="other", build="Debug")
+    shown = ferry("report", "c", "d").stdout
+    assert "Slow" not in shown
+    assert "Debug build" in shown
+
+
 def test_a_cpu_is_never_compared_with_a_gpu():
     write("gpu", [row()], doctor=HEALTHY)
     write("cpu", [row(median=5)], backend="host")
@@ -132,7 +164,7 @@ def test_a_cluster_names_its_slow_and_missing_nodes():
     assert "Node017" in pathlib.Path("out.html").read_text()
 
 
-@pytest.mark.parametrize("hosts", ["a[2-1]", "a[", "a[x]", "a[]", "a[1-4000000000]"])
+@pytest.mark.parametrize("hosts", ["", "a[2-1]", "a[", "a[x]", "a[]", "a[1-4000000000]"])
 def test_a_bad_host_list_is_refused(hosts):
     assert ferry("report", write("a", []), "--hosts", hosts, check=False).returncode == 2
 
@@ -167,5 +199,7 @@ def test_a_slurm_rank_checks_its_own_gpu():
     step["SLURM_STEP_TASKS_PER_NODE"] = "2(x4)"
     ferry("doctor", "--json", "{rank}", env=step, check=False)
     assert (read("5")["machine"]["device"], "gpus" in read("5")) == (1, False)
+    ferry("trace", "--json", "t{rank}", "true", env=step)
+    assert read("t5")["machine"]["device"] == 1
     ferry("doctor", "--json", "{rank}", check=False)
     assert [gpu["device"] for gpu in read("0")["gpus"]] == [0, 1]

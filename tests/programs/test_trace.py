@@ -1,6 +1,6 @@
 import sys
 
-from command import ON_GPU, ferry, on_host, read
+from command import NO_GPU, ON_GPU, ferry, on_host, read
 from guests import DRIVER, DRIVER_GUEST
 
 # The stand-in serves the guest alone; ferry measures its own rates on the back end under test.
@@ -106,4 +106,17 @@ def test_it_says_why_nothing_was_traced():
 
 def test_a_bad_output_path_stops_it_before_the_command():
     ended = ferry("trace", "--timeline", "missing/a", "echo", "ran", check=False)
+    assert (ended.returncode, ended.stdout) == (1, "")
+
+
+def test_the_commands_status_outlives_ferrys_own_troubles(tmp_path):
+    env = NO_GPU | {"FERRY_BACKEND": "cuda"}
+    assert ferry("trace", "--json", "a", "sh", "-c", "exit 7", env=env, check=False).returncode == 7
+    assert read("a")["trace"]["processes"] == 0
+    for status, expected in [(7, 7), (0, 1)]:
+        (tmp_path / "out").mkdir()
+        script = f"rmdir out; exit {status}"
+        ended = ferry("trace", "--json", "out/a", "sh", "-c", script, check=False)
+        assert (ended.returncode, "out/a" in ended.stderr) == (expected, True)
+    ended = ferry("trace", "echo", "ran", env={"FERRY_THREADS": "many"}, check=False)
     assert (ended.returncode, ended.stdout) == (1, "")

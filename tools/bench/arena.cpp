@@ -2,7 +2,7 @@
 
 #include "backend/context.hpp"
 #include "bench/data.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/peers.hpp"
 #include "system/pages.hpp"
 #include "system/topology.hpp"

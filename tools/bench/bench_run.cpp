@@ -1,7 +1,7 @@
 #include "bench/bench_run.hpp"
 
 #include "backend/backend.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "system/byte_size.hpp"
 
 #include <fmt/core.h>

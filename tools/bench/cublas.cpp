@@ -1,6 +1,6 @@
 #include "bench/cublas.hpp"
 
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/peers.hpp"
 
 #include <ferry/device.hpp>

@@ -1,10 +1,11 @@
 #include "bench/data.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/movers.hpp"
 #include "bench/peers.hpp"
 #include "bench/plain_io.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
+#include "bench/temporary_path.hpp"
 #include "system/byte_size.hpp"
 #include "system/pages.hpp"
 
@@ -24,25 +25,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::mib;
-
-class temporary_path {
- public:
-  temporary_path(const fs::path& folder, std::string_view suffix)
-      : path_(folder / fmt::format("ferry-bench-{}-{}{}", host_name(), getpid(), suffix)) {}
-  temporary_path(const temporary_path&) = delete;
-  temporary_path& operator=(const temporary_path&) = delete;
-  ~temporary_path() { remove(); }
-
-  operator const fs::path&() const noexcept { return path_; }
-
-  void remove() const noexcept {
-    std::error_code ignored;
-    fs::remove(path_, ignored);
-  }
-
- private:
-  fs::path path_;
-};
 
 /// Random bytes on the GPU, as one array and as the tensors of a model, and files of them.
 class file_bench {

@@ -1,5 +1,5 @@
 #include "backend/backend.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/prober.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"

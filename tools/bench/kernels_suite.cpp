@@ -1,6 +1,6 @@
 #include "backend/backend.hpp"
 #include "bench/addends.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/matrices.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"

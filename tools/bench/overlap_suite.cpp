@@ -1,6 +1,6 @@
 #include "backend/host/host_backend.hpp"
 #include "bench/addends.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/matrices.hpp"
 #include "bench/movers.hpp"
 #include "bench/suites.hpp"

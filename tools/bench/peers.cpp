@@ -1,7 +1,7 @@
 #include "bench/peers.hpp"
 
 #include "backend/backend.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 
 #include <ferry/error.hpp>
 

@@ -4,6 +4,8 @@
 #include "system/descriptor.hpp"
 #include "system/pages.hpp"
 
+#include <ferry/error.hpp>
+
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/mman.h>
@@ -20,7 +22,8 @@ namespace {
 using detail::descriptor;
 
 [[noreturn]] void fail(const std::filesystem::path& path) {
-  throw std::system_error(errno, std::generic_category(), "ferry bench: " + path.string());
+  const std::error_code cause(errno, std::generic_category());
+  throw file_error(cause, fmt::format("ferry bench: '{}': {}", path.string(), cause.message()));
 }
 
 template <class Call>

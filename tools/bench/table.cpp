@@ -1,6 +1,6 @@
 #include "bench/table.hpp"
 
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 
 #include <ferry/device.hpp>
 

@@ -1,5 +1,5 @@
 #include "backend/backend.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "cli/commands.hpp"
 #include "memory/pinned_budget.hpp"
 #include "memory/workers.hpp"

@@ -1,10 +1,6 @@
 #pragma once
 
-#include "cli/commands.hpp"
-#include "results/result_file.hpp"
-
 #include <optional>
-#include <string>
 
 namespace ferry::tools {
 
@@ -15,12 +11,9 @@ struct job_place {
 
 [[nodiscard]] std::optional<job_place> place_in_job();
 
-/// Fills in `{host}` and `{rank}`, and checks that the file can be written.
+/// The GPU that was asked for, or else this rank's own.
 ///
-/// @throws usage_error if several ranks would write one file.
-[[nodiscard]] std::optional<std::string> prepare_output(const std::optional<std::string>& pattern);
-[[nodiscard]] output_paths prepare_outputs(const output_paths& patterns);
-
-void write_outputs(const output_paths& paths, result_file results);
+/// @throws usage_error if it does not exist.
+[[nodiscard]] int chosen_device(std::optional<int> asked = std::nullopt);
 
 }  // namespace ferry::tools

@@ -1,6 +1,6 @@
 // Reads the command line, and turns every failure into a message and an exit status.
 #include "backend/backend.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/suites.hpp"
 #include "cli/commands.hpp"
 
@@ -40,7 +40,8 @@ action add_bench(CLI::App& command, bench_arguments& arguments) {
       ->check(CLI::IsMember(names));
   command.add_flag("--list", arguments.list, "Name the suites");
   add_text(command, "--size", arguments.size, "SIZE",
-           "Bytes to move, such as 128M or 1.5G; for sweep and latency, the largest");
+           "Bytes to move, such as 128M or 1.5G; for sweep and latency, the largest; "
+"hierarchy has its own");
   command.add_option("--repeat", arguments.options.repeat, "Samples of each case")
       ->check(CLI::Range(1, 1'000'000));
   command.add_option("--device", arguments.device,
@@ -171,7 +172,10 @@ int run(int count, char** words) {
   } catch (const CLI::ParseError& failure) {
     return app.exit(failure) == 0 ? 0 : exit_usage;
   }
-  detail::allow_host_fallback();
+  // The doctor wants CUDA's own reason, and no CPU's figures.
+  if (!app.got_subcommand("doctor")) {
+    detail::allow_host_fallback();
+  }
   for (const auto& [command, act] : commands) {
     if (command->parsed()) {
       return act();

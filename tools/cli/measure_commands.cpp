@@ -1,8 +1,9 @@
 // ferry bench and ferry doctor.
 #include "backend/context.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/suites.hpp"
 #include "cli/job.hpp"
+#include "cli/outputs.hpp"
 #include "doctor/survey.hpp"
 #include "results/figures.hpp"
 #include "system/byte_size.hpp"
@@ -19,18 +20,8 @@
 namespace ferry::tools {
 namespace {
 
-int chosen_device(std::optional<int> asked) {
-  const int count = detail::active_backend().device_count();
-  const int device = asked.value_or(place_in_job().value_or(job_place{}).local_rank % count);
-  as_usage([device] { detail::require_device(device); });
-  return device;
-}
-
 /// Every visible one, or a rank's share of them.
 std::vector<int> devices_to_examine(std::optional<int> asked) {
-  if (on_host_backend() && !detail::current_settings().backend) {
-    return {};
-  }
   std::vector<int> devices{chosen_device(asked)};
   const int step = place_in_job() ? detail::current_settings().local_ranks : 1;
   while (!asked && devices.back() + step < device_count()) {
@@ -99,7 +90,7 @@ int bench_command(bench_arguments arguments) {
   result_file file = start_results(options.device);
   const bool all = arguments.suite == "all";
   if (all) {
-    examine({&options.device, 1}, std::nullopt, file);
+    examine({&options.device, 1}, {}, file);
   }
   detail::active_backend().set_device(options.device);
   for (const suite& each : all_suites()) {
@@ -119,11 +110,13 @@ int bench_command(bench_arguments arguments) {
 }
 
 int doctor_command(const doctor_arguments& arguments) {
-  const std::vector<int> devices = devices_to_examine(arguments.device);
+  const std::optional<std::string> problem = why_no_backend();
+  const std::vector<int> devices =
+      problem ? std::vector<int>() : devices_to_examine(arguments.device);
   const output_paths paths = prepare_outputs(arguments.outputs);
-  const int first = devices.empty() ? 0 : devices.front();
+  const std::optional<int> first = problem ? std::nullopt : std::optional(devices.front());
   result_file file = start_results(first);
-  examine(devices, arguments.expected_gpus, file);
+  examine(devices, {.expected_gpus = arguments.expected_gpus, .why_no_gpu = problem}, file);
   file.machine = identify(first);
   if (devices.size() > 1) {
     std::ranges::transform(devices, std::back_inserter(file.gpus.emplace()), identify);

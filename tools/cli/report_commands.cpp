@@ -1,5 +1,5 @@
 // ferry report and ferry compare.
-#include "cli/commands.hpp"
+#include "cli/outputs.hpp"
 #include "report/compare.hpp"
 #include "report/host_list.hpp"
 #include "report/page.hpp"
@@ -7,7 +7,6 @@
 #include "results/figures.hpp"
 #include "results/json_io.hpp"
 #include "results/text_file.hpp"
-#include "system/atomic_file.hpp"
 
 #include <fmt/core.h>
 
@@ -16,21 +15,12 @@
 namespace ferry::tools {
 namespace {
 
-void require_output(const std::optional<std::string>& path, std::span<const std::string> inputs) {
-  if (!path) {
-    return;
-  }
-  for (const std::string& input : inputs) {
-    if (std::error_code missing; std::filesystem::equivalent(*path, input, missing)) {
-      throw usage_error(fmt::format("ferry: '{}' is also an input; write to another file", *path));
-    }
-  }
-  detail::atomic_file::require_writable(*path);
-}
-
 std::vector<std::string> expected_hosts(const report_arguments& arguments) {
   return as_usage([&] {
     std::vector<std::string> hosts = parse_hosts(arguments.hosts.value_or(""));
+    if (arguments.hosts && hosts.empty()) {
+      throw usage_error("ferry report: --hosts names no host; give a list, such as node[01-16]");
+    }
     if (arguments.hostfile) {
       std::ranges::move(read_hosts(*arguments.hostfile), std::back_inserter(hosts));
     }
@@ -41,8 +31,7 @@ std::vector<std::string> expected_hosts(const report_arguments& arguments) {
 }  // namespace
 
 int report_command(const report_arguments& arguments) {
-  require_output(arguments.page, arguments.files);
-  require_output(arguments.csv, arguments.files);
+  require_outputs(std::array{arguments.page, arguments.csv}, arguments.files);
   const std::vector<std::string> hosts = expected_hosts(arguments);
   std::vector<result_file> files;
   std::ranges::transform(arguments.files, std::back_inserter(files), read_results);
@@ -62,7 +51,7 @@ int report_command(const report_arguments& arguments) {
 }
 
 int compare_command(const compare_arguments& arguments) {
-  require_output(arguments.csv, std::array{arguments.before, arguments.after});
+  require_outputs({&arguments.csv, 1}, std::array{arguments.before, arguments.after});
   const result_file before = read_results(arguments.before);
   const result_file after = read_results(arguments.after);
   const comparison_of_runs found = compare(before, after, arguments.threshold_percent / 100);
@@ -70,7 +59,8 @@ int compare_command(const compare_arguments& arguments) {
     write_text(*arguments.csv, found.csv());
   }
   const auto hardware = [](const result_file& file) {
-    return file.on_cpu() ? std::string(cpu_figures_note) : printable(file.machine.gpu);
+    return (file.on_cpu() ? std::string(cpu_figures_note) : printable(file.machine.gpu)) +
+           (file.unoptimised() ? printable(", " + file.build + " build") : "");
   };
   fmt::print("Before: {} ({})\nAfter:  {} ({})\n{}", before.path, hardware(before), after.path,
              hardware(after), found.text());

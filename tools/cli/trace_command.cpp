@@ -1,8 +1,10 @@
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "cli/child.hpp"
 #include "cli/job.hpp"
+#include "cli/outputs.hpp"
 #include "results/figures.hpp"
 #include "system/byte_size.hpp"
+#include "system/settings.hpp"
 #include "trace/calibration.hpp"
 #include "trace/collect.hpp"
 #include "trace/cupti_library.hpp"
@@ -88,7 +90,7 @@ void print_summary(const traced_run& run, bool rates_of_cpu) {
 void report(traced_run run, const std::optional<std::string>& json) {
   std::vector<row> rates;
   try {
-    rates = needs_rates(run.calls) ? calibrate() : rates;
+    rates = needs_rates(run.calls) ? calibrate(chosen_device()) : rates;
   } catch (const error& failure) {
     fmt::print(stderr, "ferry trace: cannot measure what a faster copy would save: {}\n",
                failure.what());
@@ -96,19 +98,19 @@ void report(traced_run run, const std::optional<std::string>& json) {
   run.findings = find_waste(run.calls, rates);
   print_summary(run, !rates.empty() && on_host_backend());
   if (json) {
-    result_file file = start_results(0);
+    result_file file = start_results(why_no_backend() ? std::nullopt : std::optional(chosen_device()));
     file.results = std::move(rates);
     file.trace = std::move(run);
     write_outputs({json, {}}, std::move(file));
   }
 }
 
-ending trace(command_line command, const trace_arguments& paths) {
+/// Sets `ended` as soon as the command has.
+void trace(command_line command, const trace_arguments& paths, ending& ended) {
   traced_run run;
   for (command_line word = command; *word != nullptr; ++word) {
     (run.command += word == command ? "" : " ") += *word;
   }
-  ending ended{};
   {
     const temporary_folder recordings;
     variables added = injecting(recordings.path(), run);
@@ -124,7 +126,7 @@ ending trace(command_line command, const trace_arguments& paths) {
         supervise(command, added, names_descriptor(paths.json) || names_descriptor(paths.timeline));
     run.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     if (!ended.started) {
-      return ended;
+      return;
     }
     collect(recordings.path(), paths.timeline, run);
     if (!run.problem && run.processes == 0 && !cupti_found && open_cupti(nullptr) == nullptr) {
@@ -132,14 +134,27 @@ ending trace(command_line command, const trace_arguments& paths) {
     }
   }
   report(std::move(run), paths.json);
-  return ended;
 }
 
 }  // namespace
 
 int trace_command(command_line command, const trace_arguments& arguments) {
-  return trace(command, {prepare_output(arguments.json), prepare_output(arguments.timeline)})
-      .pass_on();
+  // A bad setting should not come to light only after a long run.
+  static_cast<void>(detail::current_settings());
+  const trace_arguments paths{path_of_this_rank(arguments.json),
+                              path_of_this_rank(arguments.timeline)};
+  require_outputs(std::array{paths.json, paths.timeline});
+  ending ended{};
+  try {
+    trace(command, paths, ended);
+  } catch (const std::exception& failure) {
+    // The command's own failure matters more.
+    if (!ended.started || ended.status == 0) {
+      throw;
+    }
+    fmt::print(stderr, "{}\n", failure.what());
+  }
+  return ended.pass_on();
 }
 
 }  // namespace ferry::tools

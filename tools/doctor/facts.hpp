@@ -1,7 +1,7 @@
 #pragma once
 
-#include "bench/nvml.hpp"
-#include "bench/pcie.hpp"
+#include "machine/nvml.hpp"
+#include "machine/pcie.hpp"
 #include "system/topology.hpp"
 
 #include <optional>
@@ -14,8 +14,8 @@ namespace ferry::tools {
 struct gpu_facts {
   int device = 0;
   std::string name = {};
-  /// What stopped the measurements, unless that was a lack of memory.
-  std::optional<std::string> failure = {};
+  /// What stopped the measurements: a fault, or a lack of memory.
+  std::optional<std::string> failure = {}, no_room = {};
   link_state link = {};
   /// Before the doctor's own work.
   nvml::gpu_load others = {};
@@ -27,6 +27,8 @@ struct gpu_facts {
 struct machine_facts {
   int visible_gpus = 0;
   std::optional<int> expected_gpus = {};
+  /// CUDA's reason, if it could not start.
+  std::optional<std::string> why_no_gpu = {};
   /// Those that this process checked.
   std::vector<gpu_facts> gpus = {};
   detail::cpu_census cpus = {};

@@ -1,7 +1,7 @@
 #include "doctor/survey.hpp"
 
 #include "backend/backend.hpp"
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 #include "bench/movers.hpp"
 #include "bench/prober.hpp"
 #include "doctor/rules.hpp"
@@ -86,12 +86,13 @@ void measure_gpu(bench_run& run, gpu_facts& gpu, machine_facts& machine) {
     }
   } catch (const out_of_memory& failure) {
     run.skip(fmt::format("GPU {}", gpu.device), failure.what());
+    gpu.no_room = failure.what();
   } catch (const error& failure) {
     gpu.failure = failure.what();
   }
 }
 
-void print_diagnosis(const diagnosis& found) {
+void print_diagnosis(const diagnosis& found, bool simulated) {
   const auto serious = std::ranges::count(found.findings, true, &finding::serious);
   if (found.findings.empty()) {
     fmt::print("{} is healthy.\n", host_name());
@@ -108,17 +109,17 @@ void print_diagnosis(const diagnosis& found) {
   for (const reading& each : found.readings) {
     rows.push_back({each.subject, each.what, each.found, each.expected});
   }
-  fmt::print("\n{}{}\n", on_host_backend() ? hardware_note(0) + "\n" : "", format_table(rows, 4));
+  fmt::print("\n{}{}\n", simulated ? hardware_note(0) + "\n" : "", format_table(rows, 4));
 }
 
 }  // namespace
 
-void examine(std::span<const int> devices, std::optional<int> expected_gpus, result_file& file) {
-  machine_facts machine{.visible_gpus = on_host_backend() ? 0 : device_count(),
-                        .expected_gpus = expected_gpus,
-                        .cpus = detail::count_cpus(),
-                        .numa_nodes = detail::numa_nodes().size(),
-                        .huge_page_mode = huge_page_mode()};
+void examine(std::span<const int> devices, machine_facts machine, result_file& file) {
+  const bool simulated = !devices.empty() && on_host_backend();
+  machine.visible_gpus = devices.empty() || simulated ? 0 : device_count();
+  machine.cpus = detail::count_cpus();
+  machine.numa_nodes = detail::numa_nodes().size();
+  machine.huge_page_mode = huge_page_mode();
   std::ranges::transform(devices, std::back_inserter(machine.gpus), read_gpu);
   for (gpu_facts& gpu : machine.gpus) {
     bench_run run("doctor", {.device = gpu.device});
@@ -129,10 +130,10 @@ void examine(std::span<const int> devices, std::optional<int> expected_gpus, res
     }
   }
   // A simulated device is measured, but no GPU's standard applies to it.
-  if (on_host_backend()) {
+  if (simulated) {
     machine.gpus.clear();
   }
-  print_diagnosis(file.doctor.emplace(diagnose(machine)));
+  print_diagnosis(file.doctor.emplace(diagnose(machine)), simulated);
 }
 
 }  // namespace ferry::tools

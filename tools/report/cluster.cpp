@@ -62,7 +62,7 @@ cluster_view survey_cluster(std::span<const result_file> files,
   std::map<std::pair<std::string, decltype(row().key())>, std::vector<entry>> alike;
   for (const result_file& file : files) {
     for (const row& each : file.results) {
-      if (each.sound() && better_for(each.unit_name()) == better::higher) {
+      if (each.comparable() && better_for(each.unit_name()) == better::higher) {
         const std::optional<std::size_t> device = each.device ? each.device : file.machine.device;
         alike[{model_of(file, each), each.key()}].push_back(
             {node_name(file) + (device ? fmt::format(", GPU {}", *device) : ""), &each});
@@ -72,7 +72,8 @@ cluster_view survey_cluster(std::span<const result_file> files,
   cluster_view view{.rows = {}, .slow = {}, .missing = missing_from(files, expected_hosts)};
   std::map<std::string, slow_node> slow;
   for (auto& [key, entries] : alike) {
-    if (entries.size() < 2) {
+    const auto elsewhere = [&first = entries.front()](const entry& each) { return each.node != first.node; };
+    if (std::ranges::none_of(entries, elsewhere)) {
       continue;
     }
     const auto figure = [](const entry& each) { return each.measured->figure(); };

@@ -9,17 +9,20 @@
 namespace ferry::tools {
 
 struct change {
-  enum class kind : unsigned char { worse, better, changed, wrong, gone };
+  enum class kind : unsigned char { worse, better, changed, wrong, skipped, gone };
 
   kind is;
+  /// Null for wrong bytes that have no earlier figure.
   const row* before;
-  /// Null if it is gone.
+  /// Null if it is skipped or gone.
   const row* after;
 };
 
 struct comparison_of_runs {
   /// The largest first. They point into the two files.
   std::vector<change> changes;
+  /// The serious findings that only the later file has.
+  std::vector<const finding*> faults;
   std::size_t compared = 0;
 
   [[nodiscard]] bool has_regression() const;

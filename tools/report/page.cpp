@@ -54,7 +54,7 @@ std::string identity_part(const result_file& file) {
   for (const std::string& fact :
        {machine.gpu, machine.link, machine.driver.empty() ? "" : "driver " + machine.driver,
         machine.cpu, machine.cpus ? fmt::format("{} CPUs", *machine.cpus) : "",
-        file.version.empty() ? "" : "ferry " + file.version, file.path}) {
+        file.version.empty() ? "" : "ferry " + file.version, file.time, file.path}) {
     facts += fact.empty() ? "" : (facts.empty() ? "" : " · ") + escaped(fact);
   }
   return fmt::format("<h2>{}</h2><p class=\"faint\">{}</p>{}", escaped(node_name(file)), facts,

@@ -52,6 +52,9 @@ class verdict_builder {
         add(level::serious, fmt::format("Wrong bytes on {}: {}.", node_name(file), label_of(each)));
       }
     }
+    if (file.unoptimised()) {
+      add(level::unchecked, fmt::format("{} comes from a Debug build, which understates ferry.", file.path));
+    }
     if (file.trace && !file.trace->findings.empty()) {
       const waste& first = file.trace->findings.front();
       add(level::unchecked,

@@ -70,6 +70,8 @@ struct row {
   [[nodiscard]] bool wrong() const { return !skipped && verified == false; }
   /// Whether it has a figure that means something.
   [[nodiscard]] bool sound() const { return !skipped && !wrong(); }
+  /// A trace's few samples serve its estimates, and are too rough to judge a machine by.
+  [[nodiscard]] bool comparable() const { return sound() && suite != "calibration"; }
   [[nodiscard]] double figure() const { return median.value_or(0); }
   [[nodiscard]] std::string unit_name() const { return unit.value_or(""); }
 
@@ -204,6 +206,8 @@ struct result_file {
 
   std::size_t schema = result_schema;
   std::string backend, version, build;
+  /// When the measuring began, in UTC, as "2026-01-31T09:30:00Z".
+  std::string time;
   std::optional<std::string> note;
   machine_identity machine;
   /// Each GPU of a file about several.
@@ -217,6 +221,7 @@ struct result_file {
     field("backend", self.backend);
     field("version", self.version);
     field("build", self.build);
+    field("time", self.time);
     field("note", self.note);
     field("machine", self.machine);
     field("gpus", self.gpus);
@@ -226,6 +231,7 @@ struct result_file {
   }
 
   [[nodiscard]] bool on_cpu() const { return backend != "cuda"; }
+  [[nodiscard]] bool unoptimised() const { return build == "Debug"; }
 
   /// The model of the GPU that a row was measured on.
   [[nodiscard]] const std::string& gpu_of(const row& measured) const {

@@ -6,6 +6,8 @@
 #include <fmt/core.h>
 #include <iconv.h>
 
+#include <cstdio>
+
 namespace ferry::tools {
 namespace {
 
@@ -49,6 +51,8 @@ std::string read_text(const detail::input_file& source) {
 }
 
 void write_text(const std::filesystem::path& path, std::string_view text) {
+  // The file may be standard output.
+  static_cast<void>(std::fflush(stdout));
   detail::atomic_file file(path);
   file.append(std::as_bytes(std::span(text)));
   file.commit();

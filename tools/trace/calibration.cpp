@@ -1,5 +1,6 @@
 #include "trace/calibration.hpp"
 
+#include "backend/backend.hpp"
 #include "bench/row_layout.hpp"
 #include "system/byte_size.hpp"
 
@@ -20,8 +21,9 @@ contender narrow_rows(endpoints ends, std::size_t bytes, bool gaps_in_source) {
 
 }  // namespace
 
-std::vector<row> calibrate() {
-  bench_run run("calibration", {});
+std::vector<row> calibrate(int gpu) {
+  detail::active_backend().set_device(gpu);
+  bench_run run("calibration", {.device = gpu});
   const std::size_t largest = run.size(256 * mib, 16 * mib);
   const int repeat = run.repeat(3, 1);
   arena_pair pageable(memory_kind::pageable, largest);

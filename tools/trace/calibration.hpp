@@ -7,6 +7,6 @@
 namespace ferry::tools {
 
 /// What ferry's copies take on this machine's first GPU, by rising size.
-[[nodiscard]] std::vector<row> calibrate();
+[[nodiscard]] std::vector<row> calibrate(int gpu);
 
 }  // namespace ferry::tools

@@ -1,4 +1,4 @@
-#include "bench/nvml.hpp"
+#include "machine/nvml.hpp"
 
 #include <dlfcn.h>
 

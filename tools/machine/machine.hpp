@@ -1,6 +1,6 @@
 #pragma once
 
-#include "bench/pcie.hpp"
+#include "machine/pcie.hpp"
 #include "results/result_file.hpp"
 
 #include <optional>
@@ -23,10 +23,14 @@ namespace ferry::tools {
 /// "always", "madvise" or "never".
 [[nodiscard]] std::optional<std::string> huge_page_mode();
 
-[[nodiscard]] machine_identity identify(int device);
+/// Why CUDA cannot start, if it cannot and no other back end stands in.
+[[nodiscard]] std::optional<std::string> why_no_backend();
+
+/// Without a device, it needs no back end.
+[[nodiscard]] machine_identity identify(std::optional<int> device);
 
 /// A file that says what it was measured on, and has no results yet.
-[[nodiscard]] result_file start_results(int device);
+[[nodiscard]] result_file start_results(std::optional<int> device);
 
 [[nodiscard]] bool on_host_backend();
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "bench/pcie.hpp"
+#include "machine/pcie.hpp"
 
 #include <optional>
 #include <string>

@@ -1,16 +1,19 @@
-#include "bench/machine.hpp"
+#include "machine/machine.hpp"
 
 #include "backend/backend.hpp"
-#include "bench/nvml.hpp"
+#include "machine/nvml.hpp"
 #include "memory/workers.hpp"
 
+#include <ferry/error.hpp>
 #include <ferry/version.hpp>
 
+#include <fmt/chrono.h>
 #include <fmt/core.h>
 #include <sys/utsname.h>
 
 #include <cmath>
 #include <cstdlib>
+#include <ctime>
 #include <fstream>
 
 namespace ferry::tools {
@@ -86,28 +89,46 @@ std::optional<std::string> huge_page_mode() {
   return std::nullopt;
 }
 
-machine_identity identify(int device) {
-  const detail::device_properties& card = detail::active_backend().properties(device);
-  return {.host = host_name(),
-          .gpu = card.name,
-          .uuid = card.uuid,
-          .pci_address = card.pci_address,
-          .driver = driver_version(device),
-          .link = link_of(device),
-          .cpu = detail::cpu_model(),
-          .cpus = detail::usable_cpus(detail::count_cpus()),
-          .threads = detail::workers_for(device).threads(),
-          .device = device,
-          .rank = {}};
+std::optional<std::string> why_no_backend() {
+  try {
+    static_cast<void>(detail::active_backend());
+    return std::nullopt;
+  } catch (const invalid_argument&) {
+    throw;
+  } catch (const error& failure) {
+    // Without the library's advice to use the host back end.
+    const std::string_view text = failure.what();
+    return std::string(text.substr(0, text.find(';')));
+  }
 }
 
-result_file start_results(int device) {
+machine_identity identify(std::optional<int> device) {
+  machine_identity found;
+  found.host = host_name();
+  found.cpu = detail::cpu_model();
+  found.cpus = detail::usable_cpus(detail::count_cpus());
+  if (device) {
+    const detail::device_properties& card = detail::active_backend().properties(*device);
+    found.gpu = card.name;
+    found.uuid = card.uuid;
+    found.pci_address = card.pci_address;
+    found.driver = driver_version(*device);
+    found.link = link_of(*device);
+    found.threads = detail::workers_for(*device).threads();
+    found.device = device;
+  }
+  return found;
+}
+
+result_file start_results(std::optional<int> device) {
+  const bool simulated = device && on_host_backend();
   result_file made;
-  made.backend = on_host_backend() ? "host" : "cuda";
+  made.backend = simulated ? "host" : "cuda";
   made.version = version();
   made.build = FERRY_BUILD_TYPE;
+  made.time = fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)));
   made.machine = identify(device);
-  if (on_host_backend()) {
+  if (simulated) {
     made.note = cpu_figures_note;
   }
   return made;
