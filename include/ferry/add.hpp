@@ -31,10 +31,10 @@ void erase_and_add(A& a, B& b, C& c, stream_ref stream, completion until) {
 ///
 /// @throws invalid_argument if the shapes differ, or `c` partly overlaps an input; nothing is
 ///         written.
-template <class A, class B, class C, bool PerThread = detail::per_thread_default>
+template <class A, class B, class C, detail::stream_zero Zero = detail::callers_stream_zero>
   requires detail::addable<A, B, C>
 void add(const A& a, const B& b, C&& c) {
-  detail::erase_and_add(a, b, c, {nullptr, PerThread}, detail::completion::everything);
+  detail::erase_and_add(a, b, c, {nullptr, Zero}, detail::completion::everything);
 }
 
 /// Adds in the order of `stream`. On return ferry has finished with host and managed memory.

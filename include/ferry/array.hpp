@@ -25,16 +25,17 @@ class array : public detail::array_base<T, Rank, Space> {
   /// current one), a stream, `pin_flags` (pinned arrays), a `device_allocator` (device arrays).
   ///
   /// @throws invalid_argument for a bad extent or device; out_of_memory.
-  template <class... Args, bool PerThread = detail::per_thread_default>
+  template <class... Args, detail::stream_zero Zero = detail::callers_stream_zero>
     requires detail::extents_then_options<Rank, Space, Args...>
   explicit array(Args&&... args) {
-    allocate(detail::split_arguments<Rank, PerThread>(args...));
+    allocate(detail::split_arguments<Rank, Zero>(args...));
   }
 
   /// The same, with the extents in one piece: `array(other.extents())`.
-  template <detail::option_for<Space>... Options, bool PerThread = detail::per_thread_default>
+  template <detail::option_for<Space>... Options,
+            detail::stream_zero Zero = detail::callers_stream_zero>
   explicit array(const dims<Rank>& extents, Options&&... options) {
-    allocate({extents, detail::collect_options<PerThread>(options...)});
+    allocate({extents, detail::collect_options<Zero>(options...)});
   }
 
   [[nodiscard]] std::size_t size_bytes() const noexcept { return this->size() * sizeof(T); }

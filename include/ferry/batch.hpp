@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <type_traits>
 
 namespace ferry {
 
@@ -27,13 +28,15 @@ class FERRY_API batch {
   batch& operator=(batch&& other) noexcept;
   ~batch();
 
-  /// Adds any pair that `copy` takes, except a CUDA array.
+  /// Adds any pair that `copy` takes, except a CUDA array or a temporary that owns its elements.
   ///
   /// @throws invalid_argument as `copy` does; the batch is then unchanged.
   template <class Src, class Dst>
-    requires detail::writable_from<Dst, const Src>
-  void add(const Src& src, Dst&& dst) {
-    add_operands(detail::holder_for<const Src>(src).get(), detail::holder_for<Dst>(dst).get());
+    requires(detail::writable_from<Dst, const std::remove_reference_t<Src>> &&
+             detail::outlives_call<Src> && detail::outlives_call<Dst>)
+  void add(Src&& src, Dst&& dst) {
+    add_operands(detail::holder_for<const std::remove_reference_t<Src>>(src).get(),
+                 detail::holder_for<Dst>(dst).get());
   }
 
   void add_bytes(const void* src, void* dst, std::size_t bytes);
@@ -50,9 +53,9 @@ class FERRY_API batch {
 /// Runs a batch, under the rules of the `copy` of two arrays.
 ///
 /// @throws invalid_argument if a destination overlaps another piece; nothing is written.
-template <bool PerThread = detail::per_thread_default>
+template <detail::stream_zero Zero = detail::callers_stream_zero>
 void copy(const batch& pieces) {
-  detail::copy(pieces, stream_ref(nullptr, PerThread).get(), detail::completion::everything);
+  detail::copy(pieces, stream_ref(nullptr, Zero).get(), detail::completion::everything);
 }
 
 inline void copy(const batch& pieces, stream_ref stream) {

@@ -32,10 +32,10 @@ transfer erase_and_copy(Src& src, Dst& dst, stream_ref stream, completion until)
 /// except that a one-axis side matches any shape of its size, in row-major order.
 ///
 /// @throws invalid_argument if the shapes differ or the memory overlaps; nothing is written.
-template <class Src, class Dst, bool PerThread = detail::per_thread_default>
+template <class Src, class Dst, detail::stream_zero Zero = detail::callers_stream_zero>
   requires detail::writable_from<Dst, const Src>
 void copy(const Src& src, Dst&& dst) {
-  detail::erase_and_copy(src, dst, {nullptr, PerThread}, detail::completion::everything);
+  detail::erase_and_copy(src, dst, {nullptr, Zero}, detail::completion::everything);
 }
 
 /// Copies in the order of `stream`. On return ferry has finished with host and managed memory;
@@ -58,9 +58,9 @@ template <class Src, class Dst>
 }
 
 /// `copy` for raw pointers to any memory.
-template <bool PerThread = detail::per_thread_default>
+template <detail::stream_zero Zero = detail::callers_stream_zero>
 void copy_bytes(const void* src, void* dst, std::size_t bytes) {
-  detail::copy_bytes(src, dst, bytes, stream_ref(nullptr, PerThread).get(),
+  detail::copy_bytes(src, dst, bytes, stream_ref(nullptr, Zero).get(),
                      detail::completion::everything);
 }
 

@@ -102,7 +102,9 @@ struct operand_holder<Array> {
   explicit operand_holder(Array& source) : array(&source) {}
 
   [[nodiscard]] operand get() const noexcept {
-    return {.elements = {nullptr, sizeof(element_type), {array->extents().data(), Array::rank}},
+    // An array without a handle passes for empty memory, whose extents also serve as strides.
+    const std::span<const std::ptrdiff_t> extents(array->extents().data(), Array::rank);
+    return {.elements = {nullptr, sizeof(element_type), extents, extents},
             .array = array->get(),
             .array_device = array->device().get()};
   }

@@ -9,7 +9,7 @@ namespace ferry {
 /// A GPU, by its CUDA ordinal. Its own type, so that it is never taken for an extent.
 class device_id {
  public:
-  /// No device: what empty and host arrays report.
+  /// No device: what a default-constructed or moved-from array reports.
   constexpr device_id() = default;
   constexpr explicit device_id(int ordinal) noexcept : ordinal_(ordinal) {}
 
@@ -18,10 +18,10 @@ class device_id {
   friend constexpr bool operator==(device_id, device_id) = default;
 
  private:
-  int ordinal_ = -1;
+  int ordinal_ = cudaInvalidDeviceId;
 };
 
-/// The host, where `prefetch`, `advise` and `load` take a device.
+/// The host: what a `host_array` reports, and what `prefetch`, `advise` and `load` also take.
 inline constexpr device_id cpu{cudaCpuDeviceId};
 
 /// The number of GPUs: 0 on a machine with no GPU or no driver.

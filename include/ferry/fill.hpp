@@ -20,10 +20,10 @@ concept fillable = viewable<Dst> && !std::is_const_v<typename view_of<Dst>::elem
 }  // namespace detail
 
 /// Sets every element of `dst`, in any memory, to `value`, and waits for it. Gaps keep their bytes.
-template <detail::fillable Dst, bool PerThread = detail::per_thread_default>
+template <detail::fillable Dst, detail::stream_zero Zero = detail::callers_stream_zero>
 void fill(Dst&& dst, const typename detail::view_of<Dst>::value_type& value) {
   detail::fill(detail::layout_of(as_view(dst)), std::addressof(value),
-               stream_ref(nullptr, PerThread).get(), detail::completion::everything);
+               stream_ref(nullptr, Zero).get(), detail::completion::everything);
 }
 
 /// Fills in the order of `stream`. On return ferry has finished with host and managed memory.

@@ -4,6 +4,7 @@
 #include <ferry/detail/operand.hpp>
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <ranges>
@@ -50,9 +51,12 @@ template <detail::viewable Array,
           std::ranges::forward_range Positions = std::initializer_list<std::int64_t>>
   requires(detail::view_of<Array>::rank > 0 && std::integral<std::ranges::range_value_t<Positions>>)
 [[nodiscard]] auto indexed(Array&& array, const Positions& positions) {
-  return detail::selection<detail::view_of<Array>>{
-      as_view(array),
-      std::vector<std::int64_t>(std::ranges::begin(positions), std::ranges::end(positions))};
+  detail::selection<detail::view_of<Array>> chosen{as_view(array), {}};
+  chosen.positions.reserve(static_cast<std::size_t>(std::ranges::distance(positions)));
+  for (const auto position : positions) {
+    chosen.positions.push_back(static_cast<std::int64_t>(position));
+  }
+  return chosen;
 }
 
 }  // namespace ferry

@@ -86,11 +86,11 @@ struct load_options {
 /// `load<device_array<float, 2>>(path)`.
 ///
 /// @throws file_error; invalid_argument if the stored array has another type or rank.
-template <class Array, bool PerThread = detail::per_thread_default>
+template <class Array, detail::stream_zero Zero = detail::callers_stream_zero>
 [[nodiscard]] Array load(const std::filesystem::path& path, std::string_view name = {}) {
   const auto source = ferry::open(path).get<typename Array::value_type, Array::rank>(name);
   Array loaded(source.extents());
-  detail::erase_and_copy(source, loaded, {nullptr, PerThread}, detail::completion::everything);
+  detail::erase_and_copy(source, loaded, {nullptr, Zero}, detail::completion::everything);
   return loaded;
 }
 

@@ -55,11 +55,10 @@ void erase_and_multiply(A& a, B& b, C& c, const matmul_options& options, stream_
 ///
 /// @throws invalid_argument if the shapes do not fit, `c` overlaps an input, or the memory limit
 ///         is too small for one tile; nothing is written.
-template <class A, class B, class C, bool PerThread = detail::per_thread_default>
+template <class A, class B, class C, detail::stream_zero Zero = detail::callers_stream_zero>
   requires detail::multipliable<A, B, C>
 void matmul(const A& a, const B& b, C&& c, const matmul_options& options = {}) {
-  detail::erase_and_multiply(a, b, c, options, {nullptr, PerThread},
-                             detail::completion::everything);
+  detail::erase_and_multiply(a, b, c, options, {nullptr, Zero}, detail::completion::everything);
 }
 
 /// Multiplies in the order of `stream`. On return ferry has finished with host and managed memory.

@@ -121,11 +121,11 @@ std::ptrdiff_t pipeline(const detail::input_list<In...>& in, const detail::outpu
 }
 
 /// The same on the current GPU, after the work queued on the default stream.
-template <class... In, class... Out, class Work, bool PerThread = detail::per_thread_default>
+template <class... In, class... Out, class Work,
+          detail::stream_zero Zero = detail::callers_stream_zero>
 std::ptrdiff_t pipeline(const detail::input_list<In...>& in, const detail::output_list<Out...>& out,
                         Work&& work, const pipeline_options& options = {}) {
-  return ferry::pipeline(in, out, std::forward<Work>(work), stream_ref(nullptr, PerThread),
-                         options);
+  return ferry::pipeline(in, out, std::forward<Work>(work), stream_ref(nullptr, Zero), options);
 }
 
 }  // namespace ferry

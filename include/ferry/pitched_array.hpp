@@ -17,16 +17,16 @@ class pitched_array : public detail::array_base<T, Rank, device_space> {
  public:
   pitched_array() = default;
 
-  template <class... Args, bool PerThread = detail::per_thread_default>
+  template <class... Args, detail::stream_zero Zero = detail::callers_stream_zero>
     requires detail::extents_then_options<Rank, device_space, Args...>
   explicit pitched_array(Args&&... args) {
-    allocate(detail::split_arguments<Rank, PerThread>(args...));
+    allocate(detail::split_arguments<Rank, Zero>(args...));
   }
 
   template <detail::option_for<device_space>... Options,
-            bool PerThread = detail::per_thread_default>
+            detail::stream_zero Zero = detail::callers_stream_zero>
   explicit pitched_array(const dims<Rank>& extents, Options&&... options) {
-    allocate({extents, detail::collect_options<PerThread>(options...)});
+    allocate({extents, detail::collect_options<Zero>(options...)});
   }
 
   /// The bytes from one row to the next.

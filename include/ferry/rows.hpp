@@ -7,13 +7,14 @@
 #include <concepts>
 #include <cstddef>
 #include <ranges>
+#include <span>
 #include <type_traits>
 
 namespace ferry {
 
 /// A `T**` matrix as one side of a `copy`: a host table of `count` rows of `length` elements.
-/// The rows may be one block or separate allocations. ferry's threads read the table until the call
-/// returns, so nothing may change it, not even the copy itself.
+/// The rows may be one block or separate allocations. The table must stay as it is until
+/// the call returns.
 template <class T>
 class rows {
  public:
@@ -48,7 +49,11 @@ struct operand_holder<Rows> {
   [[nodiscard]] operand get() const noexcept {
     return {.elements = {nullptr, sizeof(element_type), {matrix.extents_.data(), 2}},
             .row_table = matrix.table_ == nullptr ? nullptr : &matrix,
-            .read_rows = read};
+            .read_rows = read,
+            .table_memory = {reinterpret_cast<const std::byte*>(matrix.table_),
+                             matrix.table_ == nullptr || matrix.extents_[0] < 0
+                                 ? 0
+                                 : static_cast<std::size_t>(matrix.extents_[0]) * sizeof(void*)}};
   }
 
   static void read(const void* table, std::ptrdiff_t first, std::ptrdiff_t count, row_span* found) {
@@ -77,12 +82,17 @@ struct operand_holder<Nested> {
   explicit operand_holder(Nested& source)
       : matrix(&source),
         extents(std::ranges::size(source),
-                std::ranges::empty(source) ? 0 : std::ranges::ssize(*std::ranges::begin(source))) {}
+                std::ranges::empty(source) ? 0 : std::ranges::ssize(*std::ranges::begin(source))) {
+    if constexpr (std::ranges::contiguous_range<Nested>) {
+      memory = std::as_bytes(std::span(std::ranges::data(source), std::ranges::size(source)));
+    }
+  }
 
   [[nodiscard]] operand get() const noexcept {
     return {.elements = {nullptr, sizeof(element_type), {extents.data(), 2}},
             .row_table = matrix,
-            .read_rows = read};
+            .read_rows = read,
+            .table_memory = memory};
   }
 
   static void read(const void* table, std::ptrdiff_t first, std::ptrdiff_t count, row_span* found) {
@@ -95,6 +105,7 @@ struct operand_holder<Nested> {
 
   const void* matrix;
   dims<2> extents;
+  std::span<const std::byte> memory;
 };
 
 }  // namespace detail

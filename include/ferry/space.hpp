@@ -21,6 +21,11 @@ struct managed_space {};
 namespace detail {
 
 template <class Space>
+concept space = std::same_as<Space, anywhere> || std::same_as<Space, host_space> ||
+                std::same_as<Space, pinned_space> || std::same_as<Space, device_space> ||
+                std::same_as<Space, managed_space>;
+
+template <class Space>
 concept host_accessible = !std::same_as<Space, device_space>;
 
 }  // namespace detail

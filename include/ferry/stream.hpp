@@ -17,14 +17,14 @@ class event;
 /// Names a stream without owning it. Handle 0 is the default stream of the caller's own file.
 class FERRY_API stream_ref {
  public:
-  stream_ref(cudaStream_t handle, bool per_thread = detail::per_thread_default) noexcept
-      : handle_(handle != nullptr ? handle : default_handle(per_thread)) {}
+  stream_ref(cudaStream_t handle, detail::stream_zero zero = detail::callers_stream_zero) noexcept
+      : handle_(handle != nullptr ? handle : default_handle(zero)) {}
 
   /// From anything that converts to a handle, such as `ferry::stream` or RMM's stream view.
   template <class Stream>
     requires(std::is_class_v<Stream> && std::convertible_to<const Stream&, cudaStream_t>)
-  stream_ref(const Stream& stream, bool per_thread = detail::per_thread_default)
-      : stream_ref(static_cast<cudaStream_t>(stream), per_thread) {}
+  stream_ref(const Stream& stream, detail::stream_zero zero = detail::callers_stream_zero)
+      : stream_ref(static_cast<cudaStream_t>(stream), zero) {}
 
   [[nodiscard]] cudaStream_t get() const noexcept { return handle_; }
 
@@ -38,8 +38,8 @@ class FERRY_API stream_ref {
   void wait(const event& marker) const;
 
  private:
-  static cudaStream_t default_handle(bool per_thread) noexcept {
-    return per_thread ? cudaStreamPerThread : cudaStreamLegacy;
+  static cudaStream_t default_handle(detail::stream_zero zero) noexcept {
+    return zero == detail::stream_zero::per_thread ? cudaStreamPerThread : cudaStreamLegacy;
   }
 
   cudaStream_t handle_;
@@ -55,7 +55,8 @@ struct on_device {
 
 }  // namespace detail
 
-/// Owns a non-blocking stream. Queued work still ends after the stream is destroyed.
+/// Owns a non-blocking stream. Queued work still ends after the stream is destroyed. One that was
+/// moved from holds handle 0.
 class FERRY_API stream {
  public:
   explicit stream(device_id device = current_device());
@@ -66,11 +67,13 @@ class FERRY_API stream {
   /// For kernel launches and CUDA calls.
   operator cudaStream_t() const noexcept { return get(); }
 
-  void synchronize() const { stream_ref(get(), false).synchronize(); }
-  [[nodiscard]] bool done() const { return stream_ref(get(), false).done(); }
-  void wait(const event& marker) const { stream_ref(get(), false).wait(marker); }
+  void synchronize() const { ref().synchronize(); }
+  [[nodiscard]] bool done() const { return ref().done(); }
+  void wait(const event& marker) const { ref().wait(marker); }
 
  private:
+  [[nodiscard]] stream_ref ref() const noexcept { return {get(), detail::stream_zero::legacy}; }
+
   detail::owned<detail::on_device<cudaStream_t>> stream_;
 };
 

@@ -102,9 +102,9 @@ class texture {
   ///
   /// @throws invalid_argument for a size or alignment that the GPU lacks.
   template <detail::viewable Memory>
-    requires(Rank <= 2 && detail::view_of<Memory>::rank == Rank &&
+    requires(Rank <= 2 && detail::outlives_call<Memory> && detail::view_of<Memory>::rank == Rank &&
              std::same_as<typename detail::view_of<Memory>::value_type, T>)
-  explicit texture(const Memory& memory, const texture_options& options = {})
+  explicit texture(Memory&& memory, const texture_options& options = {})
       : handle_(detail::create_texture(detail::layout_of(as_view(memory)), detail::format_of<T>(),
                                        options, Read)) {}
 

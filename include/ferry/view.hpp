@@ -27,6 +27,19 @@ FERRY_HOST_DEVICE inline void require_within([[maybe_unused]] const char* what,
   }
 }
 
+#ifdef __CUDACC__
+[[gnu::error("host code cannot index device memory; copy it, or index it in a kernel")]] void
+index_device_memory_on_host();
+
+/// `__device__` alone would not do: within a template, nvcc lets the host call such a function,
+/// and the program then exits without a word.
+__host__ __device__ __forceinline__ void require_kernel() noexcept {
+#ifndef __CUDA_ARCH__
+  index_device_memory_on_host();
+#endif
+}
+#endif
+
 /// Wraps around on overflow, which `copy` then reports from the extents.
 FERRY_HOST_DEVICE constexpr std::ptrdiff_t wrapping_product(std::ptrdiff_t a,
                                                             std::ptrdiff_t b) noexcept {
@@ -52,6 +65,7 @@ concept strided_mdspan = requires(const M& span) {
 template <class T, int Rank, class Space = anywhere>
 class view {
   static_assert(std::is_trivially_copyable_v<T>, "ferry moves only trivially copyable types");
+  static_assert(detail::space<Space>, "Space is one of those in <ferry/space.hpp>");
 
  public:
   using element_type = T;
@@ -135,12 +149,14 @@ class view {
 #ifdef __CUDACC__
   template <std::integral... Index>
     requires(sizeof...(Index) == Rank && !detail::host_accessible<Space>)
-  __device__ T& operator()(Index... index) const noexcept {
+  FERRY_HOST_DEVICE T& operator()(Index... index) const noexcept {
+    detail::require_kernel();
     return *address(index...);
   }
   template <std::integral Index>
     requires(Rank == 1 && !detail::host_accessible<Space>)
-  __device__ T& operator[](Index index) const noexcept {
+  FERRY_HOST_DEVICE T& operator[](Index index) const noexcept {
+    detail::require_kernel();
     return *address(index);
   }
 #endif

@@ -2,6 +2,7 @@
 
 #include "backend/arithmetic.hpp"
 #include "backend/device_properties.hpp"
+#include "plan/interval.hpp"
 #include "plan/shape.hpp"
 #include "system/settings.hpp"
 
@@ -27,10 +28,6 @@ struct pointer_info {
   /// The address that the current device's kernels would use, if they can reach it.
   void* device_address = nullptr;
 };
-
-/// Device and managed memory is reserved in aligned frames of this size, so a frame that holds a
-/// pageable address holds none of it.
-inline constexpr std::size_t device_frame_bytes = std::size_t{2} << 20U;
 
 /// The longest value that `backend::fill` takes.
 inline constexpr std::ptrdiff_t longest_fill_value = 128;

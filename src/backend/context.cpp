@@ -29,7 +29,7 @@ device_scope::device_scope(int device) {
 
 device_scope::~device_scope() {
   if (restore_ >= 0) {
-    attempt([this] { active_backend().set_device(restore_); });
+    attempt_twice([this] { active_backend().set_device(restore_); });
   }
 }
 

@@ -36,6 +36,12 @@ bool attempt(Cleanup&& cleanup) noexcept {
   }
 }
 
+/// The same for cleanup that is too costly to lose. It must have its effect in its last step.
+template <class Cleanup>
+bool attempt_twice(const Cleanup& cleanup) noexcept {
+  return attempt(cleanup) || attempt(cleanup);
+}
+
 /// One life of a device, which `cudaDeviceReset` ends. What was made in an earlier life is gone,
 /// and its handle may by now be someone else's.
 class context {
@@ -64,7 +70,7 @@ class context {
       const device_scope scope(device_);
       release(active_backend());
     };
-    return !alive() || attempt(on_device) || attempt(on_device);
+    return !alive() || attempt_twice(on_device);
   }
 
   friend bool operator==(const context&, const context&) = default;

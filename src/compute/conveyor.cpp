@@ -14,8 +14,8 @@ conveyor::~conveyor() {
   if (downloader_.joinable()) {
     downloader_.join();
   }
-  for (const owned_stream* each : {&up_, &compute_, &down_}) {
-    attempt([&] { gpu_.synchronize(each->get()); });
+  for (cudaStream_t each : {up_.get(), compute_.get(), down_.get()}) {
+    attempt([&] { gpu_.synchronize(each); });
   }
 }
 
@@ -41,8 +41,12 @@ void conveyor::after_compute(const owned_event& mark) { gpu_.record(mark.get(), 
 
 std::size_t conveyor::download(std::vector<move> copies) {
   job next{mark_end_of(compute_.get()), std::move(copies)};
+  if (queued_ == 0) {
+    attempt([this] { downloader_ = std::thread([this] { serve(); }); });
+  }
   if (!downloader_.joinable()) {
-    downloader_ = std::thread([this] { serve(); });
+    run(next);
+    return ended_ = ++queued_;
   }
   const std::scoped_lock lock(mutex_);
   jobs_.push_back(std::move(next));
@@ -69,6 +73,14 @@ void conveyor::finish() {
   gpu_.synchronize(compute_.get());
 }
 
+void conveyor::run(const job& next) {
+  gpu_.wait(down_.get(), next.computed->get());
+  for (const move& copy : next.copies) {
+    start_copy({copy.first}, {copy.second}, down_.get());
+  }
+  gpu_.synchronize(down_.get());
+}
+
 void conveyor::serve() noexcept {
   try {
     gpu_.set_device(down_.home().device());
@@ -81,11 +93,7 @@ void conveyor::serve() noexcept {
       const job next = std::move(jobs_.front());
       jobs_.pop_front();
       lock.unlock();
-      gpu_.wait(down_.get(), next.computed->get());
-      for (const move& copy : next.copies) {
-        start_copy({copy.first}, {copy.second}, down_.get());
-      }
-      gpu_.synchronize(down_.get());
+      run(next);
       lock.lock();
       ++ended_;
       changed_.notify_all();

@@ -3,6 +3,8 @@
 #include "backend/handles.hpp"
 #include "plan/region.hpp"
 
+#include <ferry/stream.hpp>
+
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -17,7 +19,8 @@ namespace ferry::detail {
 /// Overlaps uploads, compute and downloads on the current device, each on its own stream.
 ///
 /// A staged copy holds its thread, so the caller uploads and queues the compute while a second
-/// thread downloads. That thread waits only for events that are already recorded.
+/// thread downloads. That thread waits only for events that are already recorded. Where no
+/// thread can start, the caller downloads too.
 class conveyor {
  public:
   /// A source and its destination.
@@ -58,11 +61,13 @@ class conveyor {
   };
 
   void serve() noexcept;
+  void run(const job& next);
 
   backend& gpu_ = active_backend();
   // Urgent, so that the kernels that spread or gather a copy get in between the user's.
   owned_stream up_{true};
-  owned_stream compute_;
+  /// The user sees this one, and may make arrays on it that outlive the conveyor.
+  stream compute_;
   owned_stream down_{true};
   owned_event uploaded_;
   std::vector<detail::buffer> buffers_;

@@ -17,12 +17,12 @@
 namespace ferry::detail {
 namespace {
 
-struct interval {
+struct index_range {
   std::ptrdiff_t first;
   std::ptrdiff_t count;
 };
 
-region block_of(const region& matrix, interval rows, interval columns) {
+region block_of(const region& matrix, index_range rows, index_range columns) {
   return matrix.sliced(0, rows.first, rows.count).sliced(1, columns.first, columns.count);
 }
 
@@ -106,11 +106,11 @@ class streamed_matmul {
     return copy;
   }
 
-  void compute_tile(interval rows, interval columns) {
+  void compute_tile(index_range rows, index_range columns) {
     tile_slot& held = tile_slots_[tiles_done_ % tile_slots_.size()];
     const region target = block_of(c_, rows, columns);
     const region sums = held.data == nullptr ? target : target.mirrored_at(held.data);
-    interval inner{0, 0};
+    index_range inner{0, 0};
     for (const std::ptrdiff_t depth : tiles_.panels(product_, tiles_done_++ == 0)) {
       inner = {inner.first + inner.count, depth};
       panel_slot& slot = panel_slots_[panels_done_++ % panel_slots_.size()];

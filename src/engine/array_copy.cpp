@@ -9,6 +9,7 @@
 #include "plan/clashes.hpp"
 #include "plan/describe.hpp"
 #include "plan/extents.hpp"
+#include "plan/region.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/error.hpp>
@@ -70,20 +71,13 @@ class array_end final : public device_end {
 /// The array as dense memory, at an address that no real memory has, for `describe` to match.
 struct stand_in {
   explicit stand_in(const operand& given) : described(given) {
-    if (given.array == nullptr) {
-      return;
+    if (given.array != nullptr) {
+      described.elements = dense.emplace(
+          region::dense(unreal_address(), given.elements.element_bytes, given.elements.extents));
     }
-    const std::size_t rank = given.elements.extents.size();
-    std::ptrdiff_t stride = given.elements.element_bytes;
-    for (std::size_t axis = rank; axis-- > 0;) {
-      strides.at(axis) = stride;
-      stride *= given.elements.extents[axis];
-    }
-    described.elements.strides = std::span(strides).first(rank);
-    described.elements.data = unreal_address();
   }
 
-  std::array<std::ptrdiff_t, 3> strides{};
+  std::optional<region> dense;
   operand described;
 };
 
@@ -180,6 +174,7 @@ void between_array_and_memory(const operand& image, side array_side, std::span<c
 }  // namespace
 
 void copy_with_array(const operand& src, const operand& dst, operation& call) {
+  const profiler_range shown("CUDA array");
   copy_list list;
   describe_in_order(stand_in(src).described, stand_in(dst).described, list);
   if (src.array != nullptr && dst.array != nullptr) {

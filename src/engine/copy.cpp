@@ -3,6 +3,7 @@
 #include "engine/log.hpp"
 #include "engine/tuning.hpp"
 #include "engine/typed_batch.hpp"
+#include "memory/locator.hpp"
 #include "memory/registrations.hpp"
 #include "plan/clashes.hpp"
 #include "plan/describe.hpp"
@@ -71,6 +72,7 @@ transfer copy(const operand& src, const operand& dst, cudaStream_t stream, compl
     return run_pieces(*blocks, stream, until);
   }
   require_no_clash(list);
+  require_whole_arrays(src, dst);
   return run_pieces(list.pieces(), stream, until);
 }
 

@@ -11,22 +11,11 @@
 
 #include <ferry/error.hpp>
 
-#include <nvtx3/nvToolsExt.h>
-
 #include <algorithm>
 #include <vector>
 
 namespace ferry::detail {
 namespace {
-
-/// Shows a route on a profiler's timeline.
-class profiler_range {
- public:
-  explicit profiler_range(route way) { nvtxRangePushA(std::string(name_of(way)).c_str()); }
-  profiler_range(const profiler_range&) = delete;
-  profiler_range& operator=(const profiler_range&) = delete;
-  ~profiler_range() { nvtxRangePop(); }
-};
 
 /// The pieces that go between the same places by the same route.
 class convoy {
@@ -91,8 +80,8 @@ std::vector<convoy> sort_into_convoys(piece_range pieces, operation& call) {
   };
   std::vector<convoy> convoys;
   if (const series* all = pieces.whole_series()) {
-    const std::optional<place> src = reads.find_whole(all->src_cover, all->count);
-    const std::optional<place> dst = writes.find_whole(all->dst_cover, all->count);
+    const std::optional<place> src = reads.find_whole(*all);
+    const std::optional<place> dst = writes.find_whole(*all);
     if (src && dst) {
       convoys.emplace_back(route_of(*src, *dst, all->strided), *src, *dst)
           .add(pieces, 0, all->count, reads, writes);
@@ -164,7 +153,7 @@ void run(const convoy& all, operation& call) {
   if (logging()) {
     log_route(name_of(all.way), name_of(all.src), name_of(all.dst), all.pieces());
   }
-  const profiler_range shown(all.way);
+  const profiler_range shown(name_of(all.way));
   switch (all.way) {
     case route::direct:
     case route::dma: queue_on_stream(all, call); break;

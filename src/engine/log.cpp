@@ -1,6 +1,7 @@
 #include "engine/log.hpp"
 
 #include <fmt/core.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <cstdio>
 
@@ -30,5 +31,9 @@ void log_route(std::string_view how, std::string_view src, std::string_view dst,
   // Not fmt::print, which would fail the copy if stderr were closed.
   static_cast<void>(std::fputs(line.c_str(), stderr));
 }
+
+profiler_range::profiler_range(std::string_view how) { nvtxRangePushA(std::string(how).c_str()); }
+
+profiler_range::~profiler_range() { nvtxRangePop(); }
 
 }  // namespace ferry::detail

@@ -17,4 +17,13 @@ namespace ferry::detail {
 void log_route(std::string_view how, std::string_view src, std::string_view dst,
                piece_range pieces);
 
+/// Shows a route on a profiler's timeline, while it lives.
+class profiler_range {
+ public:
+  explicit profiler_range(std::string_view how);
+  profiler_range(const profiler_range&) = delete;
+  profiler_range& operator=(const profiler_range&) = delete;
+  ~profiler_range();
+};
+
 }  // namespace ferry::detail

@@ -80,6 +80,7 @@ void typed_batch::add(const operand& src, const operand& dst) {
     add_apart(src, dst,
               {{stored->type, stored->read_as, stored->swapped}, {}, {}, stored->store, nullptr});
   } else if (const auto dense = describe_if_dense(src, dst); !dense) {
+    require_whole_arrays(src, dst);
     describe(src, dst, plain_);
   } else if (dense->bytes != 0) {
     plain_.add(*dense);
@@ -170,9 +171,11 @@ void typed_batch::run_group(const group& all, backend& gpu, std::atomic<std::siz
   const int device = pairs.src.on_gpu() || pairs.dst.on_gpu() ? working_device(pairs.src, pairs.dst)
                                                               : gpu.current_device();
   const device_scope scope(device);
+  const bool crosses = pairs.src.on_gpu() || pairs.dst.on_gpu();
+  const char* how = pairs.change.changes_bytes() ? "converted" : crosses ? "staged" : "cpu";
+  const profiler_range shown(how);
   if (logging()) {
-    log_route(pairs.change.changes_bytes() ? "converted" : "staged",
-              pairs.src_store != nullptr ? "file" : name_of(pairs.src),
+    log_route(how, pairs.src_store != nullptr ? "file" : name_of(pairs.src),
               pairs.dst_store != nullptr ? "file" : name_of(pairs.dst), reads);
   }
   if (!pairs.dst.on_gpu() && pairs.dst_store == nullptr) {

@@ -40,7 +40,8 @@ class writing_end final : public host_end {
 };
 
 struct output_file final : byte_store {
-  explicit output_file(const std::filesystem::path& path) : file(path, atomic_file::writes::anywhere) {}
+  explicit output_file(const std::filesystem::path& path)
+      : file(path, atomic_file::writes::anywhere) {}
 
   [[nodiscard]] std::unique_ptr<host_end> open(leg positions) const override {
     return std::make_unique<writing_end>(file, std::move(positions));

@@ -169,10 +169,10 @@ buffer make_buffer(device_id device, Args&&... args) {
 
 buffer allocate(memory_kind kind, std::size_t bytes, const buffer_options& options) {
   if (kind == memory_kind::pageable) {
-    if (options.device) {
-      require_device(options.device->get());
+    const device_id device = options.device.value_or(cpu);
+    if (device != cpu) {
+      require_device(device.get());
     }
-    const device_id device = options.device.value_or(device_id());
     return bytes == 0 ? buffer({nullptr, device}, nullptr)
                       : make_buffer<host_memory>(device, bytes);
   }

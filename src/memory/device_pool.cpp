@@ -9,12 +9,12 @@
 
 namespace ferry::detail {
 
-void* allocate_on_gpu(memory_kind kind, std::size_t bytes, cudaStream_t stream) {
+void with_room_for(std::size_t bytes, const std::function<void()>& allocate) {
   backend& gpu = active_backend();
   for (bool trimmed = false;; trimmed = true) {
     try {
-      return stream != nullptr ? gpu.allocate_ordered(bytes, stream)
-                               : gpu.allocate(kind, bytes, pin_flags::none);
+      allocate();
+      return;
     } catch (const out_of_memory&) {
       const int device = gpu.current_device();
       const std::size_t total = gpu.properties(device).memory_bytes;
@@ -30,6 +30,16 @@ void* allocate_on_gpu(memory_kind kind, std::size_t bytes, cudaStream_t stream) 
       gpu.trim_ordered_pool(device);
     }
   }
+}
+
+void* allocate_on_gpu(memory_kind kind, std::size_t bytes, cudaStream_t stream) {
+  backend& gpu = active_backend();
+  void* data = nullptr;
+  with_room_for(bytes, [&] {
+    data = stream != nullptr ? gpu.allocate_ordered(bytes, stream)
+                             : gpu.allocate(kind, bytes, pin_flags::none);
+  });
+  return data;
 }
 
 }  // namespace ferry::detail

@@ -1,5 +1,6 @@
 // CUDA arrays, and the textures and surfaces that read them.
 #include "backend/context.hpp"
+#include "memory/device_pool.hpp"
 #include "memory/locator.hpp"
 #include "plan/extents.hpp"
 #include "system/byte_size.hpp"
@@ -183,21 +184,15 @@ array_storage allocate_array(texel_format format, std::span<const std::ptrdiff_t
                                   : 0;
   };
   auto object = std::make_shared<device_object>();
-  try {
-    cudaArray_t handle =
-        gpu.create_array(native, {from_last(0), from_last(1), from_last(2)},
-                         within(extents, limits_for(limits.surface_limits, extents.size())));
-    object->release = [handle](backend& owner) { owner.destroy(handle); };
-    return {handle, home, extents.size(), std::move(object)};
-  } catch (const out_of_memory&) {
-    const auto texel_bytes =
-        static_cast<std::size_t>(format.channels * format.channel_bits / CHAR_BIT);
-    throw out_of_memory(fmt::format(
-        "ferry: device {} cannot allocate a cuda_array of {}: {} are free; free some, or call "
-        "ferry::trim",
-        home.get(), format_byte_size(bytes_of(extents, texel_bytes)),
-        format_byte_size(gpu.free_device_bytes())));
-  }
+  const auto texel_bytes =
+      static_cast<std::size_t>(format.channels * format.channel_bits / CHAR_BIT);
+  cudaArray_t handle = nullptr;
+  with_room_for(bytes_of(extents, texel_bytes), [&] {
+    handle = gpu.create_array(native, {from_last(0), from_last(1), from_last(2)},
+                              within(extents, limits_for(limits.surface_limits, extents.size())));
+  });
+  object->release = [handle](backend& owner) { owner.destroy(handle); };
+  return {handle, home, extents.size(), std::move(object)};
 }
 
 owned<cudaTextureObject_t> create_texture(const array_storage& array, texel_format format,

@@ -2,11 +2,12 @@
 
 #include "memory/registrations.hpp"
 #include "plan/extents.hpp"
-#include "system/byte_size.hpp"
 
 #include <ferry/error.hpp>
 
 #include <fmt/format.h>
+
+#include <algorithm>
 
 namespace ferry::detail {
 
@@ -45,27 +46,34 @@ void locator::look_up(const std::byte* begin, const std::byte* end) {
   known_end_ = found.begin + found.bytes;
 }
 
-std::optional<place> locator::find_whole(std::span<const interval> cover,
-                                         std::ptrdiff_t most_frames) {
-  // One byte at a time, since whole intervals may span allocations without any fault.
-  const auto find_at = [this](std::byte* address) { return find({address, address, 1}); };
-  const place first = find_at(cover.front().data());
-  for (const interval each : cover) {
-    const auto bytes = static_cast<std::ptrdiff_t>(each.end - each.begin);
-    if (first.kind != memory_kind::pageable) {
-      if (!same_again({each.data(), each.data(), bytes})) {
-        return std::nullopt;
-      }
-      continue;
-    }
-    for (interval rest = each; rest.begin < rest.end;
-         rest.begin = round_up(rest.begin + 1, device_frame_bytes)) {
-      if (--most_frames < 0 || find_at(rest.data()) != first) {
-        return std::nullopt;
-      }
+std::optional<place> locator::find_whole(const series& all) {
+  const whereabouts& known = which_ == side::src ? all.reads : all.writes;
+  const piece hull = known.hull.as_piece();
+  if (known.one_array) {
+    const place whole = find(hull);
+    // The chosen blocks may lie in a pinned part of it.
+    return !whole.partly_pinned && find(all[0]) == whole ? std::optional(whole) : std::nullopt;
+  }
+  const place first = find(all[0]);
+  const auto starts_pageable = [this](std::byte* row) { return find({row, row, 1}) == place(); };
+  const bool alike = first.kind != memory_kind::pageable
+                         ? same_again(hull)
+                         : first == place() && !known.samples.empty() &&
+                               std::ranges::all_of(known.samples, starts_pageable);
+  return alike ? std::optional(first) : std::nullopt;
+}
+
+void require_whole_arrays(const operand& src, const operand& dst) {
+  const auto is_listed = [](const operand& given) {
+    return given.is_indexed || given.read_rows != nullptr;
+  };
+  for (const side which : {side::src, side::dst}) {
+    const operand& given = which == side::src ? src : dst;
+    if ((is_listed(src) || is_listed(dst)) && given.read_rows == nullptr &&
+        checked_bytes(given.elements, which == side::src ? "source" : "destination") != 0) {
+      static_cast<void>(locate(given.elements, which));
     }
   }
-  return first;
 }
 
 place locate(const layout& memory, side which) {

@@ -1,12 +1,11 @@
 #pragma once
 
 #include "backend/backend.hpp"
-#include "plan/interval.hpp"
+#include "plan/piece_range.hpp"
 #include "plan/route.hpp"
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
 namespace ferry::detail {
@@ -28,10 +27,11 @@ class locator {
     return known_;
   }
 
-  /// The place of all of `cover`, which must not be empty, if that is pageable throughout or lies
-  /// in one allocation. It also gives up rather than look at more than `most_frames`.
-  [[nodiscard]] std::optional<place> find_whole(std::span<const interval> cover,
-                                                std::ptrdiff_t most_frames);
+  /// The place of all the pieces, if a few look-ups show that to be pageable throughout or one
+  /// allocation.
+  ///
+  /// @throws invalid_argument as `find` does.
+  [[nodiscard]] std::optional<place> find_whole(const series& all);
 
   /// Whether `find` would give what it last gave, as far as that is known without a look-up.
   [[nodiscard]] bool same_again(const piece& part) const noexcept {
@@ -50,11 +50,6 @@ class locator {
  private:
   static constexpr std::size_t cached_frames = 2048;
 
-  /// Never 0, which marks an empty entry of the cache.
-  static std::uintptr_t frame_of(const std::byte* address) noexcept {
-    return reinterpret_cast<std::uintptr_t>(address) / device_frame_bytes + 1;
-  }
-
   void look_up(const std::byte* begin, const std::byte* end);
 
   backend& gpu_;
@@ -67,6 +62,11 @@ class locator {
   /// A direct-mapped cache of the frames found pageable, made once there are many pieces.
   std::vector<std::uintptr_t> pageable_frames_;
 };
+
+/// Call it before blocks are listed: those past the end of a GPU array would pass for pageable.
+///
+/// @throws invalid_argument if a copy by rows or positions has a side that overruns its allocation.
+void require_whole_arrays(const operand& src, const operand& dst);
 
 /// Where all of `memory` lives. It must be checked and not empty.
 [[nodiscard]] place locate(const layout& memory, side which);

@@ -38,7 +38,7 @@ std::unique_ptr<pinned_block> pinned_cache::take(std::size_t bytes, pin_flags fl
   if (auto block = reuse(size, flags)) {
     return block;
   }
-  shrink_to_bound();
+  shrink_to(most_cached_bytes());
   budget_share share = make_room(size);
   try {
     return std::make_unique<pinned_block>(std::move(share), flags);
@@ -88,15 +88,16 @@ void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t s
   if (past_cleanup()) {
     return;
   }
-  attempt([&] {
+  const auto keep = [&] {
     fence last_use = stream == nullptr ? fence::after_all_work() : fence::after(stream);
     const std::scoped_lock lock(mutex_);
     entry& kept = idle_.emplace_back();
     kept = {std::move(block), std::move(last_use)};
-  });
+  };
+  attempt_twice(keep);
   // Without a fence it is safer lost than unpinned beneath running work.
   static_cast<void>(block.release());  // NOLINT(bugprone-unused-return-value)
-  attempt([this] { shrink_to_bound(); });
+  attempt([this] { shrink_to(most_cached_bytes()); });
 }
 
 budget_share pinned_cache::make_room(std::size_t bytes) {
@@ -115,6 +116,15 @@ budget_share pinned_cache::make_room(std::size_t bytes) {
     budget_share::refuse(bytes);
   }
   return std::move(*share);
+}
+
+bool pinned_cache::release_unused_for(std::size_t bytes) {
+  const std::size_t free = budget_share::limit() - budget_share::taken();
+  if (free >= bytes || free + cached_bytes() < bytes) {
+    return false;
+  }
+  shrink_to(0);
+  return true;
 }
 
 void pinned_cache::trim() {
@@ -153,8 +163,7 @@ void pinned_cache::release(entries& doomed) {
 }
 
 // A block that is still in use is left for a later call, so that this one does not stall.
-void pinned_cache::shrink_to_bound() {
-  const std::size_t bound = most_cached_bytes();
+void pinned_cache::shrink_to(std::size_t bound) {
   const std::shared_lock borrowing(borrowers_);
   entries surplus;
   {

@@ -1,10 +1,12 @@
 #include "memory/staging_ring.hpp"
 
 #include "memory/pinned_block.hpp"
+#include "memory/pinned_cache.hpp"
 
 #include <ferry/error.hpp>
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -45,9 +47,11 @@ class ring_directory {
     const context here = context::current();
     entry& mine = entries_.at(static_cast<std::size_t>(here.device()));
     const std::scoped_lock lock(mine.mutex);
-    if (mine.ring == nullptr || mine.ring->block.home() != here) {
+    if (mine.ring != nullptr && mine.ring->block.home() != here) {
       mine.ring = nullptr;
-      mine.ring = create();
+    }
+    if (mine.ring == nullptr && clock::now() >= mine.next_try) {
+      mine.create();
     }
     return mine.ring;
   }
@@ -56,6 +60,7 @@ class ring_directory {
     for (entry& each : entries_) {
       std::shared_ptr<staging_ring> doomed;
       const std::scoped_lock lock(each.mutex);
+      each.next_try = {};
       // New owners come only from `current`, under this lock.
       if (each.ring.use_count() == 1) {
         doomed.swap(each.ring);
@@ -73,21 +78,25 @@ class ring_directory {
   }
 
  private:
+  using clock = std::chrono::steady_clock;
+
   struct entry {
+    void create() {
+      std::optional<budget_share> share = budget_share::take(ring_size());
+      try {
+        ring = share && share->bytes() > 0 ? std::make_shared<staging_ring>(std::move(*share))
+                                           : nullptr;
+      } catch (const error&) {
+        // Some systems forbid pinning, and finding that out takes longer than most copies. An error
+        // that is sticky comes back at the next call.
+        next_try = clock::now() + std::chrono::seconds(5);
+      }
+    }
+
     std::mutex mutex;
     std::shared_ptr<staging_ring> ring;
+    clock::time_point next_try;
   };
-
-  static std::shared_ptr<staging_ring> create() {
-    std::optional<budget_share> share = budget_share::take(ring_size());
-    try {
-      return share && share->bytes() > 0 ? std::make_shared<staging_ring>(std::move(*share))
-                                         : nullptr;
-    } catch (const error&) {
-      // Some systems forbid pinning. An error that is sticky comes back at the next call.
-      return nullptr;
-    }
-  }
 
   std::vector<entry> entries_{static_cast<std::size_t>(active_backend().device_count())};
 };
@@ -96,6 +105,10 @@ class ring_directory {
 
 std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm) {
   std::shared_ptr<staging_ring> ring = ring_directory::get().current();
+  // The budget may be held by blocks that no one uses.
+  if (ring == nullptr && pinned_cache::get().release_unused_for(ring_size())) {
+    ring = ring_directory::get().current();
+  }
   if (ring == nullptr) {
     return std::nullopt;
   }

@@ -1,5 +1,6 @@
 #include "plan/blocks.hpp"
 
+#include "plan/clashes.hpp"
 #include "plan/extents.hpp"
 #include "plan/overlap.hpp"
 
@@ -73,8 +74,7 @@ layout blocks::whole() const { return given_.is_indexed ? given_.elements : axes
 
 std::optional<piece> blocks::outline(copy_list& list) const {
   if (scattered()) {
-    const interval hull = rows_->hull;
-    const piece all{hull.data(), hull.data(), static_cast<std::ptrdiff_t>(hull.end - hull.begin)};
+    const piece all = rows_->where.hull.as_piece();
     return which_ == side::src || rows_->rows_apart ? std::optional(all) : std::nullopt;
   }
   const box all = ordered_by(shape_of(whole()), side::dst);
@@ -85,12 +85,25 @@ std::optional<piece> blocks::outline(copy_list& list) const {
   return piece{first, first, all.form.bytes(), list.keep(all.form)};
 }
 
-std::vector<interval> blocks::cover() const {
+whereabouts blocks::where() const {
   if (rows_) {
-    return rows_->stretches.empty() ? std::vector{rows_->hull} : rows_->stretches;
+    return rows_->where;
   }
   const shape form = shape_of(whole());
-  return {hull_of({memory_.data, memory_.data, form.bytes(), &form}, which_)};
+  return {hull_of({memory_.data, memory_.data, form.bytes(), &form}, which_), true};
+}
+
+bool blocks::can_be_found_during(const series& copy) const {
+  if (!scattered()) {
+    return true;
+  }
+  if (given_.table_memory.empty()) {
+    return false;
+  }
+  const interval table = interval::of(given_.table_memory);
+  // A table often lies among its own rows, so its survey has checked those one by one.
+  return which_ == side::dst ? !rows_->holds_table
+                             : !table.meets(copy.writes.hull) || all_miss(copy, side::dst, table);
 }
 
 void blocks::read_row_table() {

@@ -33,8 +33,10 @@ class blocks {
   /// are plainly apart. The list keeps its shape.
   [[nodiscard]] std::optional<piece> outline(copy_list& list) const;
 
-  /// As a series has it.
-  [[nodiscard]] std::vector<interval> cover() const;
+  [[nodiscard]] whereabouts where() const;
+
+  /// Whether workers may look the blocks up while `copy` runs.
+  [[nodiscard]] bool can_be_found_during(const series& copy) const;
 
  private:
   [[nodiscard]] bool scattered() const noexcept { return rows_ && !rows_->pitch; }

@@ -110,14 +110,6 @@ bool hulls_apart(piece_range pieces, interval writes, std::uintptr_t shortest) {
   return all_apart(sorted);
 }
 
-bool all_miss(piece_range pieces, side which, interval other) {
-  bool missed = true;
-  for (const piece part : pieces) {
-    missed = missed && !hull_of(part, which).meets(other);
-  }
-  return missed;
-}
-
 /// The claims of `pieces`, where each of `groups` stands in for its own.
 std::vector<claim> claims_of(std::span<const piece> pieces,
                              std::span<const copy_list::group> groups) {
@@ -152,6 +144,14 @@ std::vector<claim> claims_of(std::span<const piece> pieces,
 }
 
 }  // namespace
+
+bool all_miss(piece_range pieces, side which, interval other) {
+  bool missed = true;
+  for (const piece part : pieces) {
+    missed = missed && !hull_of(part, which).meets(other);
+  }
+  return missed;
+}
 
 bool plainly_apart(piece_range pieces) {
   interval reads;

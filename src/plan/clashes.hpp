@@ -15,6 +15,9 @@ void require_no_clash(const piece& part);
 void require_no_clash(std::span<const std::span<const piece>> reads,
                       std::span<const std::span<const piece>> writes);
 
+/// Whether one side of every piece keeps out of `other`.
+[[nodiscard]] bool all_miss(piece_range pieces, side which, interval other);
+
 /// Clears the commonest lists quickly: one side keeps out of all that the other spans, and the
 /// destinations' hulls do not meet. False proves nothing.
 [[nodiscard]] bool plainly_apart(piece_range pieces);

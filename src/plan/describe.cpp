@@ -92,9 +92,11 @@ std::optional<series> describe_as(const operand& src, const operand& dst, listin
              each.form.bytes(), list.keep(each.form)};
   const auto outlines = outlines_if_apart(both, list);
   if (wanted == listing::only_if_needed && (outlines || plainly_apart(all))) {
-    all.src_cover = both.src.cover();
-    all.dst_cover = both.dst.cover();
-    return all;
+    all.reads = both.src.where();
+    all.writes = both.dst.where();
+    if (both.src.can_be_found_during(all) && both.dst.can_be_found_during(all)) {
+      return all;
+    }
   }
   const std::size_t first = list.pieces().size();
   const auto count = static_cast<std::size_t>(all.count);

@@ -9,16 +9,32 @@
 
 namespace ferry::detail {
 
+/// Device and managed memory is reserved in aligned frames of this size, so a frame that holds
+/// pageable memory holds none of it. An address that is not in use proves nothing.
+inline constexpr std::size_t device_frame_bytes = std::size_t{2} << 20U;
+
+/// Never 0, which can then mark an empty entry of a cache.
+[[nodiscard]] inline std::uintptr_t frame_of(const std::byte* address) noexcept {
+  return reinterpret_cast<std::uintptr_t>(address) / device_frame_bytes + 1;
+}
+
 /// The addresses from `begin` up to `end`. It starts out empty, and meets nothing.
 struct interval {
   std::uintptr_t begin = std::numeric_limits<std::uintptr_t>::max();
   std::uintptr_t end = 0;
 
+  [[nodiscard]] static interval of(std::span<const std::byte> memory) {
+    const auto first = reinterpret_cast<std::uintptr_t>(memory.data());
+    return {first, first + memory.size()};
+  }
+
   [[nodiscard]] bool meets(interval other) const { return begin < other.end && other.begin < end; }
   void include(interval other) { *this = {std::min(begin, other.begin), std::max(end, other.end)}; }
 
-  [[nodiscard]] std::byte* data() const {
-    return reinterpret_cast<std::byte*>(begin);  // NOLINT(performance-no-int-to-ptr)
+  /// With these addresses on both sides.
+  [[nodiscard]] piece as_piece() const {
+    auto* data = reinterpret_cast<std::byte*>(begin);  // NOLINT(performance-no-int-to-ptr)
+    return {data, data, static_cast<std::ptrdiff_t>(end - begin)};
   }
 };
 

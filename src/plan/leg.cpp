@@ -56,7 +56,7 @@ void leg::take_series(const series& all, std::optional<side> lead, bool one_allo
   block_starts starts = memory_ == side::src ? all.src : all.dst;
   starts.offset += walk.offset(memory_);
   if (!starts.evenly_spaced() || !one_allocation || walk.form.rank == max_rank) {
-    blocks_ = {starts, all.bytes_each, keep(walk.form)};
+    blocks_ = {starts, all.bytes_each, keep(walk.form), one_allocation && walk.form.rank == 0};
     return;
   }
   shape joined{.run = walk.form.run};

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <forward_list>
 #include <optional>
+#include <utility>
 #include <vector>
 
 namespace ferry::detail {
@@ -21,7 +22,6 @@ class leg {
   leg(piece_range pieces, side memory, std::optional<side> lead, bool one_allocation);
 
   [[nodiscard]] std::ptrdiff_t bytes() const noexcept { return bytes_; }
-  [[nodiscard]] side memory_side() const noexcept { return memory_; }
 
   /// The memory, if it is one contiguous range in wire order; otherwise null.
   [[nodiscard]] std::byte* dense() const noexcept {
@@ -32,6 +32,10 @@ class leg {
   /// Calls `visit(piece)` for the copies that move `range` of the wire, which lies at `wire`.
   template <class Visit>
   void for_each_piece(byte_range range, std::byte* wire, Visit&& visit) const {
+    if (blocks_ && blocks_->joinable) {
+      for_each_stretch(range, wire, visit);
+      return;
+    }
     for (std::ptrdiff_t index = part_holding(range.first); range.count > 0; ++index) {
       const part current = part_at(index);
       const std::ptrdiff_t end = end_of_part(index);
@@ -63,7 +67,25 @@ class leg {
     block_starts starts;
     std::ptrdiff_t bytes_each;
     const shape* strided;
+    /// Whether they are contiguous, and may be copied as one where they touch.
+    bool joinable;
   };
+
+  template <class Visit>
+  void for_each_stretch(byte_range range, std::byte* wire, Visit& visit) const {
+    const std::ptrdiff_t each = blocks_->bytes_each;
+    std::ptrdiff_t index = range.first / each;
+    std::byte* start = blocks_->starts[index] + range.first % each;
+    std::ptrdiff_t count = each - range.first % each;
+    for (; count < range.count; count += each) {
+      if (std::byte* next = blocks_->starts[++index]; next != start + count) {
+        visit(oriented(std::exchange(start, next), wire, count, nullptr));
+        wire += count;
+        range.count -= std::exchange(count, 0);
+      }
+    }
+    visit(oriented(start, wire, range.count, nullptr));
+  }
 
   void take_each(piece_range pieces, std::optional<side> lead, bool one_allocation);
   void take_series(const series& all, std::optional<side> lead, bool one_allocation);

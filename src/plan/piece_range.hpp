@@ -36,6 +36,15 @@ struct block_starts {
   }
 };
 
+/// Enough to find where one side's blocks live, mostly without visiting each.
+struct whereabouts {
+  interval hull;
+  /// Otherwise they are rows, each of which may lie anywhere.
+  bool one_array = false;
+  /// Of rows: one from each frame in which any starts, or none if those are too many.
+  std::vector<std::byte*> samples = {};
+};
+
 /// Pieces of one shape, each worked out when it is needed. Listing them instead would take memory
 /// for every row, and for short rows as long as copying them.
 struct series {
@@ -44,9 +53,8 @@ struct series {
   std::ptrdiff_t count;
   std::ptrdiff_t bytes_each;
   const shape* strided;
-  /// A few intervals that hold all of one side's blocks, and perhaps other memory too.
-  std::vector<interval> src_cover = {};
-  std::vector<interval> dst_cover = {};
+  whereabouts reads = {};
+  whereabouts writes = {};
 
   [[nodiscard]] piece operator[](std::ptrdiff_t index) const {
     return {src[index], dst[index], bytes_each, strided};

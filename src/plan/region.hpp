@@ -28,11 +28,6 @@ struct region {
   /// Reads a one-axis region in row-major order as `other`'s extents, if it has as many elements.
   bool unflatten(const region& other);
 
-  /// Gives both the same extents by unflattening one, if that is needed and can be done.
-  bool match(region& other) {
-    return extents == other.extents || unflatten(other) || other.unflatten(*this);
-  }
-
   /// Axis `i` of the result is axis `order[i]` of this.
   [[nodiscard]] region permuted(std::span<const std::size_t> order) const;
 

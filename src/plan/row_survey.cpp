@@ -6,13 +6,18 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <limits>
 #include <utility>
+#include <vector>
 
 namespace ferry::detail {
 namespace {
 
+// These bound a survey's memory. Past them, later steps visit every row.
 constexpr std::size_t most_stretches = 4096;
+constexpr std::size_t most_samples = 65536;
+constexpr std::size_t most_frames_seen = 2048;
 
 /// What an allocator may put between two blocks.
 constexpr std::uintptr_t allocator_gap = 64;
@@ -29,14 +34,40 @@ constexpr std::uintptr_t allocator_gap = 64;
       fmt::format("ferry::copy: row {} of the {} is a null pointer", index, name));
 }
 
-/// Sums up the addresses of rows, given in the table's order.
-class surveyor {
+/// Keeps a row from each frame in which any starts, and some frames' more than once.
+class frame_sampler {
  public:
-  surveyor(std::uintptr_t first, std::uintptr_t row_bytes, row_survey& found)
+  explicit frame_sampler(std::ptrdiff_t rows)
+      : seen_(std::bit_ceil(std::min(static_cast<std::size_t>(rows), most_frames_seen))) {}
+
+  void add(std::byte* row) {
+    const std::uintptr_t frame = frame_of(row);
+    if (std::uintptr_t& seen = seen_[frame & (seen_.size() - 1)]; seen != frame) [[unlikely]] {
+      seen = frame;
+      if (samples_.size() <= most_samples) {
+        samples_.push_back(row);
+      }
+    }
+  }
+
+  std::vector<std::byte*> finish() {
+    return samples_.size() > most_samples ? std::vector<std::byte*>() : std::move(samples_);
+  }
+
+ private:
+  std::vector<std::uintptr_t> seen_;
+  std::vector<std::byte*> samples_;
+};
+
+/// Sums up how rows lie to each other, given in the table's order. Those that were allocated one
+/// after the other mostly lie side by side, in a few stretches.
+class spacing {
+ public:
+  spacing(std::uintptr_t first, std::uintptr_t row_bytes, std::vector<interval>& stretches)
       : row_bytes_(row_bytes),
         previous_(first),
         stretch_{first, first + row_bytes},
-        found_(found) {}
+        stretches_(stretches) {}
 
   void add(std::uintptr_t address) {
     const auto step = static_cast<std::ptrdiff_t>(address - std::exchange(previous_, address));
@@ -52,25 +83,25 @@ class surveyor {
     }
   }
 
-  void finish() {
+  void finish(row_survey& found) {
     close(stretch_);
+    found.where.hull = hull_;
     if (least_step_ >= most_step_) {
-      found_.pitch = least_step_ == most_step_ ? least_step_ : 0;
+      found.pitch = least_step_ == most_step_ ? least_step_ : 0;
     }
-    if (found_.stretches.size() > most_stretches) {
-      found_.stretches = {};
-    }
-    std::ranges::sort(found_.stretches, {}, &interval::begin);
     const auto length = static_cast<std::ptrdiff_t>(row_bytes_);
-    found_.rows_apart = least_step_ >= length || most_step_ <= -length ||
-                        (!found_.stretches.empty() && all_apart(found_.stretches));
+    found.rows_apart = least_step_ >= length || most_step_ <= -length;
+    if (!found.rows_apart && stretches_.size() <= most_stretches) {
+      std::ranges::sort(stretches_, {}, &interval::begin);
+      found.rows_apart = all_apart(stretches_);
+    }
   }
 
  private:
   void close(interval stretch) {
-    found_.hull.include(stretch);
-    if (found_.stretches.size() <= most_stretches) {
-      found_.stretches.push_back(stretch);
+    hull_.include(stretch);
+    if (stretches_.size() <= most_stretches) {
+      stretches_.push_back(stretch);
     }
   }
 
@@ -79,9 +110,11 @@ class surveyor {
   std::uintptr_t widest_gap_ = std::max(row_bytes_, allocator_gap) - 1;
   std::uintptr_t previous_;
   interval stretch_;
+  interval hull_;
   std::ptrdiff_t least_step_ = std::numeric_limits<std::ptrdiff_t>::max();
   std::ptrdiff_t most_step_ = std::numeric_limits<std::ptrdiff_t>::min();
-  row_survey& found_;
+  /// Held outside, so that the rest can live in registers.
+  std::vector<interval>& stretches_;
 };
 
 }  // namespace
@@ -89,26 +122,35 @@ class surveyor {
 row_survey survey_rows(const operand& table, const char* name) {
   const std::ptrdiff_t count = table.elements.extents[0];
   const std::ptrdiff_t length = table.elements.extents[1];
-  const auto address_of = [&](row_span row, std::ptrdiff_t index) {
+  const auto row_bytes = static_cast<std::uintptr_t>(length * table.elements.element_bytes);
+  const interval own_memory = interval::of(table.table_memory);
+  bool holds_table = false;
+  frame_sampler frames(count);
+  const auto take = [&](row_span row, std::ptrdiff_t index) {
     if (row.size != length || (row.data == nullptr && length != 0)) [[unlikely]] {
       refuse(index, row, length, name);
     }
-    return reinterpret_cast<std::uintptr_t>(row.data);
+    frames.add(erase_pointer(row.data));
+    const auto address = reinterpret_cast<std::uintptr_t>(row.data);
+    holds_table |= own_memory.meets({address, address + row_bytes});
+    return address;
   };
   // Many at a time, so that a table's cache misses overlap.
   std::array<row_span, 128> rows{};
   table.read_rows(table.row_table, 0, 1, rows.data());
   row_survey found{.first = erase_pointer(rows[0].data)};
-  surveyor all(address_of(rows[0], 0),
-               static_cast<std::uintptr_t>(length * table.elements.element_bytes), found);
+  std::vector<interval> stretches;
+  spacing all(take(rows[0], 0), row_bytes, stretches);
   for (std::ptrdiff_t index = 1; index < count;) {
     const std::ptrdiff_t wanted = std::min(std::ssize(rows), count - index);
     table.read_rows(table.row_table, index, wanted, rows.data());
     for (const row_span row : std::span(rows.data(), static_cast<std::size_t>(wanted))) {
-      all.add(address_of(row, index++));
+      all.add(take(row, index++));
     }
   }
-  all.finish();
+  all.finish(found);
+  found.holds_table = holds_table;
+  found.where.samples = frames.finish();
   return found;
 }
 

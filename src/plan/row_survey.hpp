@@ -1,11 +1,10 @@
 #pragma once
 
-#include "plan/interval.hpp"
+#include "plan/piece_range.hpp"
 
 #include <ferry/detail/operand.hpp>
 
 #include <optional>
-#include <vector>
 
 namespace ferry::detail {
 
@@ -14,12 +13,11 @@ struct row_survey {
   std::byte* first = nullptr;
   /// The distance from each row to the next, if that is always the same.
   std::optional<std::ptrdiff_t> pitch = {};
-  interval hull = {};
+  whereabouts where = {};
   /// False proves nothing.
   bool rows_apart = false;
-  /// Rows that were allocated one after the other mostly lie side by side. These are the hulls of
-  /// such stretches, or none if there are too many to be of use.
-  std::vector<interval> stretches = {};
+  /// Whether a row shares a byte with the table's own memory.
+  bool holds_table = false;
 };
 
 /// `name` is the side's, for messages. The table must have a row, and a size that does not

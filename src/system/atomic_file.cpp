@@ -23,7 +23,8 @@ std::filesystem::path follow_links(std::filesystem::path path, bool past_descrip
   constexpr int most_links = 40;
   std::error_code ignored;
   for (int link = 0; link < most_links && std::filesystem::is_symlink(path, ignored) &&
-                     (past_descriptors || !is_own_descriptor(path)); ++link) {
+                     (past_descriptors || !is_own_descriptor(path));
+       ++link) {
     path = path.parent_path() / std::filesystem::read_symlink(path, ignored);
   }
   return path;
@@ -31,7 +32,8 @@ std::filesystem::path follow_links(std::filesystem::path path, bool past_descrip
 
 }  // namespace
 
-atomic_file::atomic_file(const std::filesystem::path& path, writes pattern) : given_(path), target_(follow_links(path, pattern == writes::anywhere)) {
+atomic_file::atomic_file(const std::filesystem::path& path, writes pattern)
+    : given_(path), target_(follow_links(path, pattern == writes::anywhere)) {
   struct stat existing{};
   const bool exists = stat(path.c_str(), &existing) == 0;
   if (path.empty() || (exists && access(path.c_str(), W_OK) != 0)) {

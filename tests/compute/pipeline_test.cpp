@@ -134,6 +134,19 @@ TEST_F(Pipeline, WaitsForItsStreamAndForSlowKernels) {
   expect_doubled(count);
 }
 
+TEST_F(Pipeline, AnArrayMadeOnItsStreamMayOutliveIt) {
+  trim();
+  const std::size_t before = stats().device_in_use;
+  device_array<int> scratch;
+  pipeline(inputs(numbers), outputs(results), [&](const chunk& part, auto in, auto out) {
+    scratch = device_array<int>(10, part.stream);
+    twice(part, in, out);
+  });
+  scratch = {};
+  trim();
+  EXPECT_EQ(stats().device_in_use, before);
+}
+
 TEST_F(Pipeline, ReportsProgressOnTheCallersThread) {
   std::ptrdiff_t last = 0;
   const auto progress = [&, caller = std::this_thread::get_id()](std::ptrdiff_t done,

@@ -10,6 +10,14 @@
 namespace ferry::test {
 namespace {
 
+// A batch keeps addresses, so it must not take what dies with the call.
+template <class Src, class Dst>
+concept joins_batch = requires(batch& all) { all.add(std::declval<Src>(), std::declval<Dst>()); };
+static_assert(joins_batch<const std::vector<int>&, device_array<int>&>);
+static_assert(joins_batch<std::span<int>, view<int, 1>>);
+static_assert(!joins_batch<std::vector<int>, device_array<int>&>);
+static_assert(!joins_batch<std::span<int>, device_array<int>>);
+
 TEST(Batch, MixedSizesAndKindsMatchANaiveLoop) {
   const small_engine shrunk;
   constexpr std::ptrdiff_t size = 600000;

@@ -173,8 +173,10 @@ TEST_P(EveryCall, FailsWithATypedErrorOrASlowerRouteAndLeaksNothing) {
         ASSERT_STRNE(failure.what(), "");
       }
       unspent = simulator()->failures().clear();
+      ASSERT_EQ(current_device(), device_id(0)) << "call " << skip;
       ASSERT_EQ(held(), before) << "call " << skip;
     }
+    trim();
     ASSERT_TRUE(work());
   }
 }

@@ -26,6 +26,7 @@ class Failure : public testing::Test {
       const bool unspent = simulator()->failures().clear();
       afterwards(threw);
       if (unspent) {
+        trim();
         EXPECT_GT(skip, 0);
         return;
       }
@@ -78,6 +79,11 @@ TEST_F(Failure, ToPinTheRingFallsBackToTheDriver) {
     copy(contents, gpu);
     EXPECT_FALSE(simulator()->failures().clear());
     EXPECT_TRUE(same(peek(gpu.data(), gpu.size()), contents));
+    copy(contents, gpu);
+    EXPECT_EQ(stats().pinned_staging, 0U) << "it tried again at once";
+    trim();
+    copy(contents, gpu);
+    EXPECT_GT(stats().pinned_staging, 0U);
   }
 }
 

@@ -67,7 +67,8 @@ TEST(CudaArray, RefusesWhatTheDeviceLacks) {
   cuda_array<float, 2> image(2, 3);
   EXPECT_TRUE(refuses([&] { copy(std::vector<float>(5), image); }, {"(5)", "(2, 3)"}));
   EXPECT_TRUE(refuses([&] { copy(image, image); }, {"overlap"}));
-  EXPECT_TRUE(refuses([&] { batch().add(std::vector<float>(6), image); }, {"on its own"}));
+  const std::vector<float> six(6);
+  EXPECT_TRUE(refuses([&] { batch().add(six, image); }, {"on its own"}));
 }
 
 TEST(Texture, RefusesWhatCudaWouldFailOrIgnore) {
@@ -94,6 +95,15 @@ TEST(Surface, RefusesAnArrayPastItsLimit) {
   cuda_array<char, 1> wide(detail::active_backend().properties(0).surface_limits[0][0] + 1);
   EXPECT_NE(texture(wide).get(), 0U);
   EXPECT_TRUE(refuses([&] { static_cast<void>(surface(wide)); }, {"a surface", "from 1 to"}));
+}
+
+TEST(CudaArray, WithoutAHandleIsEmpty) {
+  cuda_array<int, 2> none;
+  std::vector<int> numbers;
+  copy(none, numbers);
+  copy(cuda_array<int, 2>(), none);
+  numbers.push_back(1);
+  EXPECT_TRUE(refuses([&] { copy(numbers, none); }, {"(0, 0)"}));
 }
 
 }  // namespace

@@ -157,7 +157,7 @@ TEST(Ordering, DestroyingOrReplacingATransferWaits) {
 
 TEST(Ordering, StreamZeroIsTranslatedInTheCallersCode) {
   EXPECT_EQ(stream_ref(nullptr).get(), cudaStreamLegacy);
-  EXPECT_EQ(stream_ref(nullptr, true).get(), cudaStreamPerThread);
+  EXPECT_EQ(stream_ref(nullptr, detail::stream_zero::per_thread).get(), cudaStreamPerThread);
 }
 
 TEST(Capture, ReplaysPinnedAndDeviceCopiesWithFreshBytes) {

@@ -2,12 +2,15 @@
 #include "support/support.hpp"
 
 #include <ferry/array.hpp>
+#include <ferry/batch.hpp>
 #include <ferry/copy.hpp>
 #include <ferry/indexed.hpp>
 #include <ferry/pitched_array.hpp>
+#include <ferry/registration.hpp>
 #include <ferry/rows.hpp>
 
 #include <numeric>
+#include <thread>
 
 namespace ferry::test {
 namespace {
@@ -78,6 +81,8 @@ TEST(Rows, ThousandsInNoOrderAreCopiedUnlessOneIsRepeated) {
       reads.push_back(src.data() + row * length);
       writes.push_back(back.data() + row * length);
     }
+    bytes stray(contents.begin(), contents.begin() + length);
+    *std::ranges::find(reads, src.data()) = stray.data();
     copy(rows(reads.data(), count, length), dst.span());
     copy(dst.span(), rows(writes.data(), count, length));
     EXPECT_TRUE(same(back, contents)) << where;
@@ -127,6 +132,60 @@ TEST(Rows, TablesAndPositionsAreNotListedPieceByPiece) {
   EXPECT_TRUE(deferred(between, around));
   EXPECT_TRUE(deferred(chosen, around));
   EXPECT_TRUE(deferred(view<int, 2>(memory[4].data(), {3, 100}), chosen));
+}
+
+TEST(Rows, MayOverwriteTheirOwnTable) {
+  constexpr std::size_t count = 5000;
+  const small_engine shrunk;
+  std::vector<std::size_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, std::mt19937(1));
+  std::vector<void*> nulls(count);
+  std::vector<void*> table(count);
+  const auto as_rows = [&] {
+    return rows(reinterpret_cast<void** const*>(table.data()), count, 1);
+  };
+  for (const bool table_of_source : {true, false}) {
+    std::vector<void*>& pointed_at = table_of_source ? nulls : table;
+    std::ranges::transform(order, table.begin(),
+                           [&](std::size_t at) { return static_cast<void*>(&pointed_at[at]); });
+    table_of_source ? copy(as_rows(), table) : copy(nulls, as_rows());
+    EXPECT_EQ(table, nulls);
+  }
+}
+
+TEST(Rows, ARangesOwnCodeRunsOnlyOnTheCaller) {
+  const small_engine shrunk;
+  std::vector<bytes> matrix(500, random_bytes(1000));
+  const auto pick = [&, caller = std::this_thread::get_id()](std::size_t row) -> bytes& {
+    EXPECT_EQ(std::this_thread::get_id(), caller);
+    return matrix[row * 7 % matrix.size()];
+  };
+  const block dst({memory_kind::device}, bytes(500000));
+  copy(std::views::iota(std::size_t{0}, matrix.size()) | std::views::transform(pick), dst.span());
+  EXPECT_TRUE(same(peek(dst.data() + 499000, 1000), matrix.front()));
+}
+
+TEST(Rows, AViewPastItsGpuArrayIsRefusedWithNothingWritten) {
+  const block gpu({memory_kind::device}, bytes(5120));
+  const view<std::byte, 2> too_long(gpu.data(), {20, 512});
+  const std::vector<bytes> many(20, random_bytes(512));
+  const std::vector<bytes> two(2, random_bytes(512));
+  const std::initializer_list<std::string_view> words{"allocation ends"};
+  EXPECT_TRUE(refuses([&] { copy(many, too_long); }, words));
+  EXPECT_TRUE(refuses([&] { copy(two, indexed(too_long, {1, 15})); }, words));
+  EXPECT_TRUE(refuses([&] { batch().add(many, too_long); }, words));
+  EXPECT_TRUE(same(gpu.contents(), bytes(5120)));
+}
+
+TEST(Rows, ThePinnedPartOfAnArrayCanBeCaptured) {
+  host_array<int, 2> partly(4, mib);
+  std::ranges::fill(partly, 7);
+  const registration held(std::span(&partly(2, 0), 2 * mib));
+  device_array<int, 2> gpu(2, mib);
+  const stream queue;
+  capture(queue, [&] { static_cast<void>(copy_async(indexed(partly, {3, 2}), gpu, queue)); })();
+  EXPECT_EQ(peek_values(gpu.data() + mib, 2), (std::vector{7, 7}));
 }
 
 TEST(Rows, OneBlockOrSeparateToFlatOrPitched) {

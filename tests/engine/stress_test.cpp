@@ -1,9 +1,7 @@
 // FERRY_STRESS_SECONDS and FERRY_STRESS_SEED make this a long run, or another one.
 #include "support/random_layout.hpp"
 
-#include <ferry/copy.hpp>
-#include <ferry/fill.hpp>
-#include <ferry/pool.hpp>
+#include <ferry/ferry.hpp>
 
 #include <unistd.h>
 
@@ -35,6 +33,8 @@ class stresser {
     const std::ptrdiff_t choice = between(random_, 0, 999);
     if (choice == 0) {
       trim();
+    } else if (choice < 10) {
+      through_image_and_lists();
     } else if (choice < 200) {
       check_random_copy(
           random_(), places_, [this](const detail::layout& src, const detail::layout& dst) {
@@ -53,8 +53,9 @@ class stresser {
   }
 
   detail::buffer allocate(location where, std::ptrdiff_t count, cudaStream_t queue) {
-    const bool ordered =
-        where.kind == memory_kind::device && where.device == 0 && between(random_, 0, 9) > 0;
+    const bool pooled = where.kind == memory_kind::pinned ||
+                        (where.kind == memory_kind::device && where.device == 0);
+    const bool ordered = pooled && between(random_, 0, 9) > 0;
     return detail::allocate(
         where.kind, static_cast<std::size_t>(count),
         {.device = device_id(where.device), .stream = ordered ? queue : nullptr});
@@ -89,12 +90,45 @@ class stresser {
     moved_ += 4 * count;
   }
 
+  /// Through registered memory, a CUDA array, separate rows and a batch that reverses them.
+  void through_image_and_lists() {
+    const std::ptrdiff_t count = between(random_, 1, 100);
+    const std::ptrdiff_t width =
+        between(random_, 1, std::min<std::ptrdiff_t>(std::ssize(back_) / 100, 100000));
+    const view<const unsigned char, 2> sent(reinterpret_cast<const unsigned char*>(master_.data()),
+                                            {count, width});
+    cudaStream_t queue = any_stream();
+    // Large enough for pages of its own, which no other thread's copy shares.
+    host_array<unsigned char> own(std::max(sent.size(), 2 * mib));
+    const registration pinned(own);
+    const view<unsigned char, 2> staging(own.data(), sent.extents());
+    cuda_array<unsigned char, 2> image(count, width);
+    std::vector apart(static_cast<std::size_t>(count),
+                      std::vector<unsigned char>(static_cast<std::size_t>(width)));
+    device_array<unsigned char, 2> gpu(count, width, queue);
+    ferry::copy(sent, staging, queue);
+    ferry::copy(staging, image, queue);
+    ferry::copy(image, apart, queue);
+    batch reversal;
+    reversal.add(apart,
+                 indexed(gpu, std::views::iota(std::ptrdiff_t{0}, count) | std::views::reverse));
+    ferry::copy(reversal, queue);
+    ferry::copy(gpu.view().reversed(0), apart, queue);
+    ferry::copy(apart, staging, queue);
+    ASSERT_EQ(std::memcmp(own.data(), sent.data(), sent.size()), 0)
+        << count << " rows of " << width;
+    moved_ += 4 * sent.size();
+  }
+
   /// Whoever gets this memory next must never see the late fill.
   void release_in_flight() {
     cudaStream_t queue = any_stream();
     const std::ptrdiff_t count = between(random_, 1, std::ssize(back_) / 4);
     const detail::buffer doomed = allocate({memory_kind::device}, count, queue);
+    const detail::buffer pinned = allocate({memory_kind::pinned}, count, queue);
     fill(std::span(static_cast<char*>(doomed->data), static_cast<std::size_t>(count)), 'x', queue);
+    detail::active_backend().copy(doomed->data, pinned->data, static_cast<std::size_t>(count),
+                                  queue);
   }
 
   std::mt19937_64 random_;

@@ -178,5 +178,11 @@ TEST(Check, NamesTheErrorAndTheCaller) {
   EXPECT_TRUE(refuses<no_device>([] { check(cudaErrorNoDevice); }, {"FERRY_BACKEND=host"}));
 }
 
+TEST(HostArray, IsOnTheCpuAndAnEmptyOneNowhere) {
+  const host_array<int> first(3);
+  EXPECT_EQ(host_array<int>(3, first.device()).device(), cpu);
+  EXPECT_NE(device_array<int>().device(), cpu);
+}
+
 }  // namespace
 }  // namespace ferry::test

@@ -1,4 +1,4 @@
-// Calls every part of the public interface through the installed shared library.
+// Makes each kind of memory, and copies between them, through the installed shared library.
 #include <ferry/ferry.hpp>
 
 #include <array>

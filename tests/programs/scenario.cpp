@@ -1,4 +1,5 @@
 // Each scenario needs a process of its own. It exits with 0 if ferry behaved.
+#include <ferry/add.hpp>
 #include <ferry/array.hpp>
 #include <ferry/copy.hpp>
 #include <ferry/error.hpp>
@@ -86,6 +87,14 @@ bool copy_without_threads() {
   const std::vector<char> few(1000);
   ferry::copy(ferry::as_view(few).slice(0, 0, 1000, 2), gpu);
   pthread_setattr_default_np(&huge);
+  const char* backend = std::getenv("FERRY_BACKEND");
+  if (backend == nullptr || std::string(backend) != "host") {
+    std::vector<int> numbers(8 * mib, 1);
+    ferry::add(numbers, numbers, numbers);
+    if (numbers != std::vector<int>(8 * mib, 2)) {
+      return false;
+    }
+  }
   return round_trips(8 * mib);
 }
 
@@ -123,6 +132,14 @@ bool keep_to_budget() {
   return bounded && round_trips();
 }
 
+/// Run with FERRY_PINNED_LIMIT=32M, of which the ring wants a quarter.
+bool evict_for_ring() {
+  const ferry::pinned_array<char> in_use(20 * mib);
+  static_cast<void>(ferry::pinned_array<char>(8 * mib));
+  const bool cached = ferry::stats().pinned_cached == 8 * mib;
+  return cached && round_trips() && ferry::stats().pinned_staging == 8 * mib;
+}
+
 /// Prints how many workers there are, once all of them sleep.
 bool count_workers() {
   const bool copied = round_trips(64 * mib);
@@ -157,6 +174,7 @@ int main(int count, char** words) try {
       {"threadless", copy_without_threads},
       {"fork", fork_after_start},
       {"budget", keep_to_budget},
+      {"evict", evict_for_ring},
       {"workers", count_workers}};
   return count == 2 && scenarios.at(words[1])() ? 0 : 1;
 } catch (const std::exception& failure) {

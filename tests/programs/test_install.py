@@ -57,7 +57,7 @@ def test_a_project_with_nvcc_builds_and_cannot_index_device_memory(prefix):
     build_project(prefix, SOURCE / "tests/package", "-DWITH_NVCC=ON")
     run("build/consumer")
     refused = run("cmake", "--build", "build", "--target", "host_indexes_device", check=False)
-    assert "calling a __device__ function" in refused.stdout + refused.stderr
+    assert "host code cannot index device memory" in refused.stdout + refused.stderr
 
 
 @on_host

@@ -2,8 +2,8 @@
 
 #include "backend/context.hpp"
 #include "bench/data.hpp"
-#include "machine/machine.hpp"
 #include "bench/peers.hpp"
+#include "machine/machine.hpp"
 #include "system/pages.hpp"
 #include "system/topology.hpp"
 

@@ -1,7 +1,7 @@
 #include "bench/cublas.hpp"
 
-#include "machine/machine.hpp"
 #include "bench/peers.hpp"
+#include "machine/machine.hpp"
 
 #include <ferry/device.hpp>
 #include <ferry/error.hpp>

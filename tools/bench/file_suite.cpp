@@ -1,11 +1,11 @@
 #include "bench/data.hpp"
-#include "machine/machine.hpp"
 #include "bench/movers.hpp"
 #include "bench/peers.hpp"
 #include "bench/plain_io.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/temporary_path.hpp"
+#include "machine/machine.hpp"
 #include "system/byte_size.hpp"
 #include "system/pages.hpp"
 

@@ -1,8 +1,8 @@
 #include "backend/backend.hpp"
-#include "machine/machine.hpp"
 #include "bench/prober.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
+#include "machine/machine.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/texture.hpp>

@@ -1,10 +1,10 @@
 #include "backend/backend.hpp"
 #include "bench/addends.hpp"
-#include "machine/machine.hpp"
 #include "bench/matrices.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/user_kernels.hpp"
+#include "machine/machine.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/add.hpp>

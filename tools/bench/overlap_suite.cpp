@@ -1,11 +1,11 @@
 #include "backend/host/host_backend.hpp"
 #include "bench/addends.hpp"
-#include "machine/machine.hpp"
 #include "bench/matrices.hpp"
 #include "bench/movers.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/user_kernels.hpp"
+#include "machine/machine.hpp"
 
 #include <ferry/add.hpp>
 #include <ferry/pipeline.hpp>

@@ -1,6 +1,6 @@
 #include "backend/backend.hpp"
-#include "machine/machine.hpp"
 #include "cli/commands.hpp"
+#include "machine/machine.hpp"
 #include "memory/pinned_budget.hpp"
 #include "memory/workers.hpp"
 #include "system/byte_size.hpp"

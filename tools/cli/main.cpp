@@ -1,8 +1,8 @@
 // Reads the command line, and turns every failure into a message and an exit status.
 #include "backend/backend.hpp"
-#include "machine/machine.hpp"
 #include "bench/suites.hpp"
 #include "cli/commands.hpp"
+#include "machine/machine.hpp"
 
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>
@@ -41,7 +41,7 @@ action add_bench(CLI::App& command, bench_arguments& arguments) {
   command.add_flag("--list", arguments.list, "Name the suites");
   add_text(command, "--size", arguments.size, "SIZE",
            "Bytes to move, such as 128M or 1.5G; for sweep and latency, the largest; "
-"hierarchy has its own");
+           "hierarchy has its own");
   command.add_option("--repeat", arguments.options.repeat, "Samples of each case")
       ->check(CLI::Range(1, 1'000'000));
   command.add_option("--device", arguments.device,

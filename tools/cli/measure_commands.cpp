@@ -1,10 +1,10 @@
 // ferry bench and ferry doctor.
 #include "backend/context.hpp"
-#include "machine/machine.hpp"
 #include "bench/suites.hpp"
 #include "cli/job.hpp"
 #include "cli/outputs.hpp"
 #include "doctor/survey.hpp"
+#include "machine/machine.hpp"
 #include "results/figures.hpp"
 #include "system/byte_size.hpp"
 

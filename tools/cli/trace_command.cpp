@@ -1,7 +1,7 @@
-#include "machine/machine.hpp"
 #include "cli/child.hpp"
 #include "cli/job.hpp"
 #include "cli/outputs.hpp"
+#include "machine/machine.hpp"
 #include "results/figures.hpp"
 #include "system/byte_size.hpp"
 #include "system/settings.hpp"
@@ -98,7 +98,8 @@ void report(traced_run run, const std::optional<std::string>& json) {
   run.findings = find_waste(run.calls, rates);
   print_summary(run, !rates.empty() && on_host_backend());
   if (json) {
-    result_file file = start_results(why_no_backend() ? std::nullopt : std::optional(chosen_device()));
+    result_file file =
+        start_results(why_no_backend() ? std::nullopt : std::optional(chosen_device()));
     file.results = std::move(rates);
     file.trace = std::move(run);
     write_outputs({json, {}}, std::move(file));

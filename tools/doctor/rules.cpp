@@ -43,7 +43,8 @@ class gpu_rules {
            "Look for Xid errors in dmesg, and check the compute mode in nvidia-smi.");
     }
     if (gpu_.no_room) {
-      find("not-measured", false, 0, fmt::format("There was no room to measure it: {}.", *gpu_.no_room),
+      find("not-measured", false, 0,
+           fmt::format("There was no room to measure it: {}.", *gpu_.no_room),
            "Run the doctor with 2 GiB of host memory, and before the job fills the GPU.");
     }
     check_load();
@@ -172,7 +173,8 @@ void check_gpu_count(const machine_facts& machine, diagnosis& found) {
       {"host", "GPUs", std::to_string(machine.visible_gpus), fmt::format("at least {}", expected)});
   const char* remedy =
       "Check nvidia-smi, CUDA_VISIBLE_DEVICES, FERRY_BACKEND and the job's allocation; dmesg shows "
-      "a GPU that has dropped off the bus. A machine with NVSwitch needs its fabric manager running.";
+      "a GPU that has dropped off the bus. A machine with NVSwitch needs its fabric manager "
+      "running.";
   if (machine.visible_gpus == 0) {
     const std::string cause = machine.why_no_gpu ? fmt::format(" ({})", *machine.why_no_gpu) : "";
     found.findings.push_back(

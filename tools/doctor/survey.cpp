@@ -1,10 +1,10 @@
 #include "doctor/survey.hpp"
 
 #include "backend/backend.hpp"
-#include "machine/machine.hpp"
 #include "bench/movers.hpp"
 #include "bench/prober.hpp"
 #include "doctor/rules.hpp"
+#include "machine/machine.hpp"
 #include "results/figures.hpp"
 
 #include <ferry/error.hpp>

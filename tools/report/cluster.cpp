@@ -72,7 +72,9 @@ cluster_view survey_cluster(std::span<const result_file> files,
   cluster_view view{.rows = {}, .slow = {}, .missing = missing_from(files, expected_hosts)};
   std::map<std::string, slow_node> slow;
   for (auto& [key, entries] : alike) {
-    const auto elsewhere = [&first = entries.front()](const entry& each) { return each.node != first.node; };
+    const auto elsewhere = [&first = entries.front()](const entry& each) {
+      return each.node != first.node;
+    };
     if (std::ranges::none_of(entries, elsewhere)) {
       continue;
     }

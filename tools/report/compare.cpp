@@ -66,7 +66,9 @@ std::string label_with_gpu(const row& measured) {
   return label_of(measured) + (measured.device ? fmt::format(", GPU {}", *measured.device) : "");
 }
 
-const row& subject_of(const change& each) { return each.before != nullptr ? *each.before : *each.after; }
+const row& subject_of(const change& each) {
+  return each.before != nullptr ? *each.before : *each.after;
+}
 
 bool has_serious(const result_file& file, const finding& wanted) {
   return file.doctor && std::ranges::any_of(file.doctor->findings, [&](const finding& each) {
@@ -95,9 +97,9 @@ comparison_of_runs compare(const result_file& before, const result_file& after, 
         (before.on_cpu() ? before : after).path, (before.on_cpu() ? after : before).path));
   }
   // Two files about one GPU each may be about different ones.
-  const auto place_of = [by_gpu = before.gpus || after.gpus](const row& each, const result_file& file) {
-    return std::pair(each.key(),
-                      by_gpu && !each.device ? file.machine.device : each.device);
+  const auto place_of = [by_gpu = before.gpus || after.gpus](const row& each,
+                                                             const result_file& file) {
+    return std::pair(each.key(), by_gpu && !each.device ? file.machine.device : each.device);
   };
   std::map<decltype(place_of(row(), before)), const row*> earlier;
   for (const row& each : before.results) {
@@ -114,13 +116,15 @@ comparison_of_runs compare(const result_file& before, const result_file& after, 
       skipped.insert(label_of(each));
     } else if (each.wrong()) {
       found.changes.push_back({kind::wrong, was, &each});
-    } else if (const std::optional<kind> is = was != nullptr ? judge(*was, each, threshold) : std::nullopt) {
+    } else if (const std::optional<kind> is =
+                   was != nullptr ? judge(*was, each, threshold) : std::nullopt) {
       found.changes.push_back({*is, was, &each});
     }
     found.compared += was != nullptr || each.wrong() ? 1 : 0;
   }
   for (const auto& [place, was] : earlier) {
-    found.changes.push_back({skipped.contains(label_of(*was)) ? kind::skipped : kind::gone, was, nullptr});
+    found.changes.push_back(
+        {skipped.contains(label_of(*was)) ? kind::skipped : kind::gone, was, nullptr});
   }
   if (found.compared == 0 && !found.has_regression()) {
     throw error(fmt::format(
@@ -145,15 +149,18 @@ std::string comparison_of_runs::text() const {
     const bool has_figure = each.after != nullptr && each.after->sound();
     moved += each.after == nullptr ? 0 : 1;
     rows.push_back(
-        {name_of(each.is), label_with_gpu(subject_of(each)), each.before != nullptr ? format_with_spread(*each.before) : "-",
+        {name_of(each.is), label_with_gpu(subject_of(each)),
+         each.before != nullptr ? format_with_spread(*each.before) : "-",
          has_figure ? format_with_spread(*each.after) : "-", subject_of(each).unit_name(),
          has_figure ? fmt::format("{:+.0f}%", 100 * (ratio_of(*each.before, *each.after) - 1))
                     : "-"});
   }
   std::string shown = fmt::format("{} of {} rows changed beyond the noise.\n{}", moved, compared,
-                     changes.empty() ? "" : format_table(rows, 2));
+                                  changes.empty() ? "" : format_table(rows, 2));
   for (const finding* each : faults) {
-    shown += printable(fmt::format("New and serious: {} ({}). {}", each->id, each->subject, each->evidence)) + "\n";
+    shown += printable(fmt::format("New and serious: {} ({}). {}", each->id, each->subject,
+                                   each->evidence)) +
+             "\n";
   }
   return shown;
 }
@@ -162,10 +169,11 @@ std::string comparison_of_runs::csv() const {
   std::string lines = "verdict,measurement,unit,before,after\r\n";
   for (const change& each : changes) {
     const bool has_figure = each.after != nullptr && each.after->sound();
-    lines +=
-        fmt::format("{},{},{},{},{}\r\n", name_of(each.is), csv_text(label_with_gpu(subject_of(each))),
-                    csv_text(subject_of(each).unit_name()), each.before != nullptr ? fmt::format("{}", each.before->figure()) : "",
-                    has_figure ? fmt::format("{}", each.after->figure()) : "");
+    lines += fmt::format("{},{},{},{},{}\r\n", name_of(each.is),
+                         csv_text(label_with_gpu(subject_of(each))),
+                         csv_text(subject_of(each).unit_name()),
+                         each.before != nullptr ? fmt::format("{}", each.before->figure()) : "",
+                         has_figure ? fmt::format("{}", each.after->figure()) : "");
   }
   return lines;
 }

@@ -53,7 +53,8 @@ class verdict_builder {
       }
     }
     if (file.unoptimised()) {
-      add(level::unchecked, fmt::format("{} comes from a Debug build, which understates ferry.", file.path));
+      add(level::unchecked,
+          fmt::format("{} comes from a Debug build, which understates ferry.", file.path));
     }
     if (file.trace && !file.trace->findings.empty()) {
       const waste& first = file.trace->findings.front();

@@ -131,7 +131,8 @@ class ledger {
     if (calls.row_bytes > 0 && calls.row_bytes <= widest_narrow_row && calls.direction != "host") {
       saving = saving_of(calls, copying, "narrow rows", each);
       charge(narrow, calls, copying, saving);
-    } else if (is_pageable && each >= (calls.direction == "up" ? smallest_accelerated : smallest_accelerated_download)) {
+    } else if (is_pageable && each >= (calls.direction == "up" ? smallest_accelerated
+                                                               : smallest_accelerated_download)) {
       saving = saving_of(calls, copying, calls.untouched ? "untouched" : "dense", each);
       charge(pageable, calls, copying, saving);
     }

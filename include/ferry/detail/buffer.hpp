@@ -64,7 +64,7 @@ concept option_for =
     (std::convertible_to<Option, device_allocator&> && std::is_lvalue_reference_v<Option> &&
      std::same_as<Space, device_space>);
 
-template <bool PerThread, class... Options>
+template <stream_zero Zero, class... Options>
 buffer_options collect_options(Options&... options) {
   buffer_options all;
   [[maybe_unused]] const auto collect = [&all]<class Option>(Option& option) {
@@ -78,7 +78,7 @@ buffer_options collect_options(Options&... options) {
     } else if constexpr (std::same_as<plain, stream_ref>) {
       all.stream = option.get();
     } else {
-      all.stream = stream_ref(option, PerThread).get();
+      all.stream = stream_ref(option, Zero).get();
     }
   };
   (collect(options), ...);
@@ -105,14 +105,14 @@ struct array_request {
   buffer_options options;
 };
 
-template <int Rank, bool PerThread, class... Args>
+template <int Rank, stream_zero Zero, class... Args>
 array_request<Rank> split_arguments(Args&... args) {
   constexpr auto rank = static_cast<std::size_t>(Rank);
   const auto all = std::tie(args...);
   return [&all]<std::size_t... Axis, std::size_t... Option>(std::index_sequence<Axis...>,
                                                             std::index_sequence<Option...>) {
     return array_request<Rank>{dims<Rank>(std::get<Axis>(all)...),
-                               collect_options<PerThread>(std::get<rank + Option>(all)...)};
+                               collect_options<Zero>(std::get<rank + Option>(all)...)};
   }(std::make_index_sequence<rank>(), std::make_index_sequence<sizeof...(Args) - rank>());
 }
 

@@ -10,12 +10,14 @@
 
 namespace ferry::detail {
 
+enum class stream_zero : unsigned char { legacy, per_thread };
+
 // What stream 0 means depends on how the caller's file is compiled. This constant has internal
 // linkage and appears only in default arguments, so each file gets its own answer.
 #if defined(CUDA_API_PER_THREAD_DEFAULT_STREAM)
-constexpr bool per_thread_default = true;
+constexpr stream_zero callers_stream_zero = stream_zero::per_thread;
 #else
-constexpr bool per_thread_default = false;
+constexpr stream_zero callers_stream_zero = stream_zero::legacy;
 #endif
 
 }  // namespace ferry::detail

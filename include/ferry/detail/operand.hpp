@@ -40,7 +40,7 @@ struct row_span {
   std::ptrdiff_t size;
 };
 
-/// Gives `count` rows of a table, from `first` on. Several threads may call it at once.
+/// Gives `count` rows of a table, from `first` on.
 using row_reader = void (*)(const void* table, std::ptrdiff_t first, std::ptrdiff_t count,
                             row_span* rows);
 
@@ -53,6 +53,8 @@ struct operand {
   /// Rows that lie apart: `elements` gives only the extents.
   const void* row_table = nullptr;
   row_reader read_rows = nullptr;
+  /// Empty unless the table is plain memory, which ferry's own threads may read.
+  std::span<const std::byte> table_memory = {};
 
   /// Only these positions of the first axis of `elements`.
   bool is_indexed = false;
@@ -86,6 +88,12 @@ using holder_for = operand_holder<std::remove_reference_t<Container>>;
 
 template <class Container>
 using element_of = typename holder_for<Container>::element_type;
+
+/// Whether the elements outlive the call that gets this forwarded argument, as far as can be told.
+template <class Container>
+concept outlives_call =
+    std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container> ||
+    !(std::ranges::range<Container> || requires(Container& owner) { owner.view(); });
 
 /// Something whose elements `copy` can read.
 template <class Container>

@@ -23,10 +23,10 @@ void require_valid(bool valid) {
 }  // namespace
 
 int host_backend::launch_device(cudaStream_t stream) {
-  if (device_of(stream) != current_device()) {
+  if (device_of(stream) != selected()) {
     throw_status(cudaErrorInvalidResourceHandle, "ferry: host back end");
   }
-  return current_device();
+  return selected();
 }
 
 // Addresses are resolved when the task runs, so that memory freed too early shows as a fault.

@@ -46,12 +46,19 @@ host_backend::host_backend() {
 }
 
 const device_properties& host_backend::properties(int device) {
+  faults_.check("properties");
   return properties_.at(static_cast<std::size_t>(device));
 }
 
-int host_backend::current_device() { return selected_device; }
+int host_backend::current_device() {
+  faults_.check("current_device");
+  return selected_device;
+}
+
+int host_backend::selected() noexcept { return selected_device; }
 
 void host_backend::set_device(int device) {
+  faults_.check("set_device");
   if (device < 0 || device >= devices) {
     throw_status(cudaErrorInvalidDevice, "ferry: host back end");
   }
@@ -65,7 +72,7 @@ std::uint64_t host_backend::context_id(int device) noexcept {
 void host_backend::reset_device() {
   faults_.clear();
   synchronize_device();
-  const int device = current_device();
+  const int device = selected();
   ++contexts_.at(static_cast<std::size_t>(device));
   memory_.forget_device(device);
   streams_.remove_if([device](work_queue& queue) {
@@ -80,12 +87,12 @@ void host_backend::reset_device() {
 
 std::size_t host_backend::free_device_bytes() {
   faults_.check("free_device_bytes");
-  return address_space::device_capacity - memory_.bytes_on(current_device(), false);
+  return address_space::device_capacity - memory_.bytes_on(selected(), false);
 }
 
 void* host_backend::allocate(memory_kind kind, std::size_t bytes, pin_flags /*flags*/) {
   faults_.check("allocate");
-  return memory_.allocate(kind, current_device(), bytes);
+  return memory_.allocate(kind, selected(), bytes);
 }
 
 void host_backend::release(memory_kind /*kind*/, void* data) {
@@ -97,7 +104,7 @@ void host_backend::release(memory_kind /*kind*/, void* data) {
 void* host_backend::allocate_ordered(std::size_t bytes, cudaStream_t stream) {
   faults_.check("allocate_ordered");
   static_cast<void>(queue_of(stream));
-  return memory_.allocate(memory_kind::device, current_device(), bytes, true);
+  return memory_.allocate(memory_kind::device, selected(), bytes, true);
 }
 
 void host_backend::release_ordered(void* data, cudaStream_t stream) {
@@ -106,6 +113,7 @@ void host_backend::release_ordered(void* data, cudaStream_t stream) {
 }
 
 pool_usage host_backend::ordered_pool_usage(int device) {
+  faults_.check("ordered_pool_usage");
   const std::size_t bytes = memory_.bytes_on(device, true);
   return {bytes, bytes};
 }
@@ -114,10 +122,13 @@ void host_backend::trim_ordered_pool(int /*device*/) { faults_.check("trim_order
 
 void host_backend::register_host(void* data, std::size_t bytes, pin_flags flags) {
   faults_.check("register_host");
-  memory_.register_host(data, bytes, current_device(), has(flags, pin_flags::read_only));
+  memory_.register_host(data, bytes, selected(), has(flags, pin_flags::read_only));
 }
 
-void host_backend::unregister_host(void* data) { memory_.unregister_host(data); }
+void host_backend::unregister_host(void* data) {
+  faults_.check("unregister_host");
+  memory_.unregister_host(data);
+}
 
 pointer_info host_backend::locate(const void* address) {
   faults_.check("locate");
@@ -156,10 +167,11 @@ cudaArray_t host_backend::create_array(const cudaChannelFormatDesc& format, cuda
     throw_status(cudaErrorMemoryAllocation, "ferry: host back end");
   }
   return arrays_.add(std::make_shared<simulated_array>(
-      simulated_array{current_device(), element_bytes, extent, page_mapping(bytes)}));
+      simulated_array{selected(), element_bytes, extent, page_mapping(bytes)}));
 }
 
 void host_backend::destroy(cudaArray_t array) {
+  faults_.check("destroy");
   synchronize_device();
   arrays_.remove(array);
 }
@@ -173,7 +185,10 @@ cudaTextureObject_t host_backend::create_texture(const cudaResourceDesc& source,
   return readers_.add(std::make_shared<cudaResourceDesc>(source));
 }
 
-void host_backend::destroy_texture(cudaTextureObject_t texture) { readers_.remove(texture); }
+void host_backend::destroy_texture(cudaTextureObject_t texture) {
+  faults_.check("destroy_texture");
+  readers_.remove(texture);
+}
 
 cudaSurfaceObject_t host_backend::create_surface(cudaArray_t array) {
   faults_.check("create_surface");
@@ -181,6 +196,9 @@ cudaSurfaceObject_t host_backend::create_surface(cudaArray_t array) {
   return readers_.add(std::make_shared<cudaResourceDesc>());
 }
 
-void host_backend::destroy_surface(cudaSurfaceObject_t surface) { readers_.remove(surface); }
+void host_backend::destroy_surface(cudaSurfaceObject_t surface) {
+  faults_.check("destroy_surface");
+  readers_.remove(surface);
+}
 
 }  // namespace ferry::detail

@@ -118,6 +118,8 @@ class host_backend final : public backend {
     page_mapping contents;
   };
 
+  /// The current device, for calls that have passed their own check.
+  [[nodiscard]] static int selected() noexcept;
   [[nodiscard]] std::shared_ptr<work_queue> make_queue(int device);
   [[nodiscard]] std::vector<work_queue::mark> ends_of_device();
   [[nodiscard]] recording recording_of(cudaEvent_t event) const;

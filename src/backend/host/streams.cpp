@@ -17,7 +17,7 @@ std::shared_ptr<work_queue> host_backend::make_queue(int device) {
 
 // The per-thread default streams share the legacy one's queue, which orders more than it must.
 std::shared_ptr<work_queue> host_backend::queue_of(cudaStream_t stream) {
-  return is_default_stream(stream) ? default_queues_.at(static_cast<std::size_t>(current_device()))
+  return is_default_stream(stream) ? default_queues_.at(static_cast<std::size_t>(selected()))
                                    : streams_.at(stream);
 }
 
@@ -35,7 +35,7 @@ std::vector<work_queue::mark> host_backend::ends_of_device() {
   std::vector<work_queue::mark> ends;
   const std::scoped_lock lock(queues_mutex_);
   for (const auto& each : all_queues_) {
-    if (const auto queue = each.lock(); queue != nullptr && queue->device() == current_device()) {
+    if (const auto queue = each.lock(); queue != nullptr && queue->device() == selected()) {
       ends.push_back(queue->end());
     }
   }
@@ -49,12 +49,18 @@ void host_backend::synchronize_device() {
 
 cudaStream_t host_backend::create_stream(bool /*urgent*/) {
   faults_.check("create_stream");
-  return streams_.add(make_queue(current_device()));
+  return streams_.add(make_queue(selected()));
 }
 
-void host_backend::destroy(cudaStream_t stream) { streams_.remove(stream)->close(); }
+void host_backend::destroy(cudaStream_t stream) {
+  faults_.check("destroy");
+  streams_.remove(stream)->close();
+}
 
-int host_backend::device_of(cudaStream_t stream) { return queue_of(stream)->device(); }
+int host_backend::device_of(cudaStream_t stream) {
+  faults_.check("device_of");
+  return queue_of(stream)->device();
+}
 
 bool host_backend::is_capturing(cudaStream_t stream) {
   faults_.check("is_capturing");
@@ -83,12 +89,15 @@ void host_backend::wait(cudaStream_t stream, cudaEvent_t event) {
 cudaEvent_t host_backend::create_event(bool timed) {
   faults_.check("create_event");
   auto event = std::make_shared<simulated_event>();
-  event->device = current_device();
+  event->device = selected();
   event->timed = timed;
   return events_.add(std::move(event));
 }
 
-void host_backend::destroy(cudaEvent_t event) { events_.remove(event); }
+void host_backend::destroy(cudaEvent_t event) {
+  faults_.check("destroy");
+  events_.remove(event);
+}
 
 host_backend::recording host_backend::recording_of(cudaEvent_t event) const {
   const auto found = events_.at(event);
@@ -122,7 +131,7 @@ bool host_backend::record_device(cudaEvent_t event) {
   if (old_driver_) {
     return false;
   }
-  store(event, current_device(), {ends_of_device(), nullptr});
+  store(event, selected(), {ends_of_device(), nullptr});
   return true;
 }
 
@@ -138,6 +147,7 @@ void host_backend::synchronize(cudaEvent_t event) {
 }
 
 double host_backend::seconds_between(cudaEvent_t start, cudaEvent_t end) {
+  faults_.check("seconds_between");
   const recording first = recording_of(start);
   const recording second = recording_of(end);
   if (first.time == nullptr || second.time == nullptr) {
