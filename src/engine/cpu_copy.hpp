@@ -26,6 +26,7 @@ class host_memory_end final : public host_end {
   explicit host_memory_end(leg memory) : memory_(std::move(memory)) {}
 
   [[nodiscard]] std::byte* dense() const noexcept override { return memory_.dense(); }
+  [[nodiscard]] bool chooses_stores() const noexcept override { return true; }
 
   void move(byte_range range, std::byte* wire, stores kind) const override;
 

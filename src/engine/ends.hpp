@@ -24,6 +24,9 @@ class host_end {
   /// The most threads that can usefully move its bytes at once.
   [[nodiscard]] virtual int most_threads() const noexcept { return detail::most_threads; }
 
+  /// Whether `move` writes the wire with the kind of stores that it is asked for.
+  [[nodiscard]] virtual bool chooses_stores() const noexcept { return false; }
+
   /// Moves `range`, which lies at `wire`. Many threads call it at once, so it must not call CUDA.
   virtual void move(byte_range range, std::byte* wire, stores kind) const = 0;
 };

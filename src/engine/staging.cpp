@@ -12,6 +12,7 @@
 #include <atomic>
 #include <bit>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace ferry::detail {
@@ -30,7 +31,7 @@ std::ptrdiff_t power_of_two_within(std::ptrdiff_t value, std::ptrdiff_t low, std
 class passage {
  public:
   passage(direction way, const host_end& host, const device_end& device, byte_range range,
-          std::span<std::byte> window, worker_pool& workers)
+          std::span<std::byte> window, std::ptrdiff_t largest_task, worker_pool& workers)
       : way_(way),
         host_(host),
         device_(device),
@@ -40,9 +41,8 @@ class passage {
         threads_(static_cast<int>(std::clamp<std::ptrdiff_t>(
             range.count / limits_.bytes_per_thread, 1,
             std::min({workers.threads(), host.most_threads(), limits_.most_staging_threads})))),
-        task_bytes_(power_of_two_within(
-            range.count / threads_ / 4, limits_.smallest_task,
-            way == direction::up ? limits_.largest_upload_task : limits_.largest_task)),
+        task_bytes_(
+            power_of_two_within(range.count / threads_ / 4, limits_.smallest_task, largest_task)),
         tasks_(tasks_in(range.count)),
         slots_(std::min(tasks_, window.size() / static_cast<std::size_t>(task_bytes_))),
         longest_run_(std::clamp<std::size_t>(tasks_ == slots_ ? slots_ : slots_ / 4, 1,
@@ -200,15 +200,21 @@ class passage {
 void stage(direction way, const host_end& host, const device_end& device, std::ptrdiff_t bytes) {
   const tuning& limits = current_tuning();
   worker_pool& workers = workers_for(active_backend().current_device());
-  const bool demoted =
+  const bool cached =
       way == direction::up && bytes >= limits.smallest_cached_upload && demotes_stores();
+  const bool demoted = cached && host.chooses_stores() &&
+                       std::min(workers.threads(), limits.most_staging_threads) >=
+                           limits.fewest_threads_for_cached_upload;
+  const auto [most_window, largest_task] =
+      way == direction::down ? std::pair(limits.download_window, limits.largest_task)
+      : demoted              ? std::pair(limits.demoted_window, limits.largest_demoted_task)
+                             : std::pair(limits.upload_window, limits.largest_upload_task);
   // Stands in when the ring is full. The driver then stages it, more slowly.
   page_mapping pageable_window;
   for (std::ptrdiff_t done = 0; done < bytes;) {
     const auto wanted = static_cast<std::size_t>(
-        std::min(round_up(bytes - done, limits.largest_task),
-                 way == direction::up ? limits.upload_window : limits.download_window));
-    const std::optional<staging_window> pinned = staging_window::lease(wanted, demoted);
+        std::min(round_up(bytes - done, limits.largest_task), most_window));
+    const std::optional<staging_window> pinned = staging_window::lease(wanted, cached);
     if (!pinned && pageable_window.data() == nullptr) {
       pageable_window = page_mapping(std::min(wanted, 4 * mib));
     }
@@ -220,7 +226,7 @@ void stage(direction way, const host_end& host, const device_end& device, std::p
     const bool satisfied = pinned && window.size() >= std::min(wanted, staging_window::largest());
     const std::ptrdiff_t count =
         satisfied ? bytes - done : std::min(bytes - done, laps_per_lease * std::ssize(window));
-    passage(way, host, device, {done, count}, window, workers).run();
+    passage(way, host, device, {done, count}, window, largest_task, workers).run();
     done += count;
   }
 }

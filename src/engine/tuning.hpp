@@ -5,6 +5,8 @@
 #include "system/settings.hpp"
 #include "system/vector_copy.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 
 namespace ferry::detail {
@@ -24,8 +26,8 @@ struct tuning {
   std::ptrdiff_t bytes_per_thread = 128 * kib;
   int most_staging_threads = most_threads;
 
-  /// The most of the ring that one copy uses. An upload's should stay in the last-level cache. A
-  /// download's must outlast the workers' own caches, or DMA has to take each line from them.
+  /// The most of the ring that one copy uses. It must outlast the workers' own caches, or DMA has
+  /// to take each line from them.
   std::ptrdiff_t upload_window = 32 * mib;
   std::ptrdiff_t download_window = 64 * mib;
   /// What one DMA moves.
@@ -41,6 +43,11 @@ struct tuning {
   std::ptrdiff_t streamed_tail = demotes_stores() ? 2 * mib : 24 * mib;
   std::ptrdiff_t smallest_cached_upload = demotes_stores() ? 32 * mib : 64 * mib;
   int fewest_threads_for_cached_upload = 10;
+  /// Demoted lines help only while they stay in that cache, which other programs share. A window
+  /// of 8 MiB is 6% slower than one of 32 where both fit, and a quarter faster where only it does.
+  std::ptrdiff_t demoted_window = static_cast<std::ptrdiff_t>(
+      std::clamp(std::bit_floor(shared_cache_bytes() / 8), 8 * mib, 32 * mib));
+  std::ptrdiff_t largest_demoted_task = 64 * kib;
   /// A smaller destination may well be read from the cache next.
   std::ptrdiff_t smallest_streamed_destination = 1 * mib;
   std::ptrdiff_t smallest_prefaulted = 8 * mib;

@@ -38,7 +38,7 @@ std::unique_ptr<pinned_block> pinned_cache::take(std::size_t bytes, pin_flags fl
   if (auto block = reuse(size, flags)) {
     return block;
   }
-  shrink_to(most_cached_bytes());
+  shrink_to_bound();
   budget_share share = make_room(size);
   try {
     return std::make_unique<pinned_block>(std::move(share), flags);
@@ -88,16 +88,15 @@ void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t s
   if (past_cleanup()) {
     return;
   }
-  const auto keep = [&] {
+  attempt([&] {
     fence last_use = stream == nullptr ? fence::after_all_work() : fence::after(stream);
     const std::scoped_lock lock(mutex_);
     entry& kept = idle_.emplace_back();
     kept = {std::move(block), std::move(last_use)};
-  };
-  attempt_twice(keep);
+  });
   // Without a fence it is safer lost than unpinned beneath running work.
   static_cast<void>(block.release());  // NOLINT(bugprone-unused-return-value)
-  attempt([this] { shrink_to(most_cached_bytes()); });
+  attempt([this] { shrink_to_bound(); });
 }
 
 budget_share pinned_cache::make_room(std::size_t bytes) {
@@ -116,15 +115,6 @@ budget_share pinned_cache::make_room(std::size_t bytes) {
     budget_share::refuse(bytes);
   }
   return std::move(*share);
-}
-
-bool pinned_cache::release_unused_for(std::size_t bytes) {
-  const std::size_t free = budget_share::limit() - budget_share::taken();
-  if (free >= bytes || free + cached_bytes() < bytes) {
-    return false;
-  }
-  shrink_to(0);
-  return true;
 }
 
 void pinned_cache::trim() {
@@ -163,7 +153,8 @@ void pinned_cache::release(entries& doomed) {
 }
 
 // A block that is still in use is left for a later call, so that this one does not stall.
-void pinned_cache::shrink_to(std::size_t bound) {
+void pinned_cache::shrink_to_bound() {
+  const std::size_t bound = most_cached_bytes();
   const std::shared_lock borrowing(borrowers_);
   entries surplus;
   {

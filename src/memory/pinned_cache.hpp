@@ -28,10 +28,6 @@ class pinned_cache {
   /// @throws out_of_memory if that does not make room.
   [[nodiscard]] budget_share make_room(std::size_t bytes);
 
-  /// Releases the blocks that no work uses, if only they keep `bytes` from the budget. Returns
-  /// whether it tried.
-  bool release_unused_for(std::size_t bytes);
-
   /// Releases every cached block, after waiting for its fence.
   void trim();
 
@@ -47,7 +43,7 @@ class pinned_cache {
   [[nodiscard]] std::unique_ptr<pinned_block> reuse(std::size_t bytes, pin_flags flags);
   void release(entries& doomed);
   void release_all();
-  void shrink_to(std::size_t bound);
+  void shrink_to_bound();
 
   /// Shared by whoever has taken entries out of `idle_`, to wait on them without `mutex_`.
   std::shared_mutex borrowers_;

@@ -1,5 +1,8 @@
 #include "system/vector_copy.hpp"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -130,6 +133,10 @@ bool demotes_stores() noexcept {
 #else
   return false;
 #endif
+}
+
+std::size_t shared_cache_bytes() noexcept {
+  return static_cast<std::size_t>(std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 0L));
 }
 
 void store_fence() noexcept {

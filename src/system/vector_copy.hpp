@@ -13,6 +13,9 @@ enum class stores : unsigned char { cached, demoted, streaming };
 /// Whether demoted stores differ from cached ones on this CPU.
 [[nodiscard]] bool demotes_stores() noexcept;
 
+/// The cache that demoted lines go to, or 0 if the system does not say.
+[[nodiscard]] std::size_t shared_cache_bytes() noexcept;
+
 /// How far ahead to prefetch a contiguous source. The hardware's own stops at every 4 KiB.
 inline constexpr std::ptrdiff_t contiguous_prefetch = 2048;
 

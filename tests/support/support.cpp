@@ -144,7 +144,8 @@ std::function<void()> capture(cudaStream_t stream, const std::function<void()>& 
 small_engine::small_engine() {
   detail::tuning& limits = detail::current_tuning();
   limits.smallest_staged = limits.smallest_staged_download = limits.largest_upload_task = 2 * kib;
-  limits.smallest_task = kib;
+  limits.smallest_task = limits.largest_demoted_task = kib;
+  limits.demoted_window = 32 * kib;
   limits.largest_task = limits.bytes_per_thread = limits.shortest_run = 4 * kib;
   limits.longest_run = limits.shortest_dma = 16 * kib;
   limits.smallest_chunk = 16 * kib;

@@ -38,7 +38,6 @@ TEST(Process, KeepsToThePinnedBudget) {
   const outcome ended = scenario("budget", "FERRY_PINNED_LIMIT=32M");
   EXPECT_EQ(ended.status, 0) << ended.err;
   EXPECT_TRUE(mentions(ended.out, {"budget of 32 MiB", "FERRY_PINNED_LIMIT"}));
-  EXPECT_EQ(scenario("evict", "FERRY_PINNED_LIMIT=32M").status, 0);
   EXPECT_EQ(scenario("copy", "FERRY_PINNED_LIMIT=1").status, 0);
 }
 
