@@ -122,9 +122,9 @@ void measure_batch(bench_run& run) {
         const std::string variant =
             fmt::format("{} {} {}", memory, detail::format_byte_size(block_bytes),
                         by_index ? "by index" : "batch");
-        table.add(
-            fmt::format("{} {}", variant, direction_name(up)),
-            run.race({variant, direction_name(up), blocks.bytes()}, cases, run.repeat(10, 3)));
+        table.add(fmt::format("{} {}", variant, direction_name(up)),
+                  run.race({variant, direction_name(up), blocks.bytes()}, cases,
+                           run.repeat(host == &pageable && !up ? 5 : 10, 3)));
       }
     }
   }

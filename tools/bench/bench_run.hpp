@@ -16,6 +16,8 @@ struct bench_options {
   std::optional<int> repeat = {};
   int device = 0;
   bool managed = false;
+  /// As one suite of many, which together have three minutes.
+  bool brief = false;
   /// Where the file suite writes.
   std::string folder = ".";
 };

@@ -169,7 +169,8 @@ class file_bench {
 
 void measure_file(bench_run& run) {
   // Direct I/O takes whole pages.
-  const std::size_t bytes = detail::round_up(run.size(2048 * mib, 32 * mib), detail::page_bytes());
+  const std::size_t bytes = detail::round_up(
+      run.size((run.options().brief ? 1024 : 2048) * mib, 32 * mib), detail::page_bytes());
   const std::string size = detail::format_byte_size(bytes);
   file_bench files(run.options().folder, bytes);
 
@@ -184,13 +185,15 @@ void measure_file(bench_run& run) {
   comparison cold;
   const std::array readers{files.read({16, mib, false}), files.read({16, 4 * mib, true}),
                            files.load(true, false)};
-  cold.add("read", run.race({"uncached", "up", bytes}, readers, run.repeat(2, 1)));
+  cold.add("read", run.race({"uncached", "up", bytes}, readers,
+                            run.repeat(run.options().brief ? 2 : 5, 1)));
   cold.print("The same from the disk, beside plain reads into host memory");
 
   comparison saves;
   const std::array writers{files.write({1, 4 * mib, false}), files.write({8, 4 * mib, true}),
                            files.write()};
-  saves.add("write and sync", run.race({"save", "down", bytes}, writers, run.repeat(1, 1)));
+  saves.add("write and sync",
+            run.race({"save", "down", bytes}, writers, run.repeat(run.options().brief ? 1 : 3, 1)));
   saves.print("From the GPU to the disk, beside plain writes from host memory");
 }
 

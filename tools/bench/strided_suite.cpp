@@ -149,7 +149,7 @@ class strided_suite {
   contender separate_rows(bool up, std::size_t count, std::size_t width, bool shuffled) {
     using matrix_rows = std::vector<std::vector<std::byte>>;
     struct state {
-      std::array<matrix_rows, 4> sets;
+      std::array<matrix_rows, 3> sets;
       std::size_t turn = 0;
       std::byte* on_device = nullptr;
       matrix_rows& rows() { return sets.at(turn % sets.size()); }

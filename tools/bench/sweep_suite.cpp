@@ -34,15 +34,18 @@ class sweep {
 
   void busy(bool up, cache_state cache) {
     const char* variant = cache == cache_state::cold ? "cold" : "hot";
+    // No cache holds more.
+    const std::size_t largest =
+        cache == cache_state::cold ? largest_ : std::min(largest_, 256 * mib);
     text_table rows;
     for (const std::size_t bytes :
-         sizes_up_to(largest_, {4 * kib, 16 * kib, 64 * kib, 256 * kib, 512 * kib, mib, 2 * mib,
-                                4 * mib, 16 * mib, 128 * mib})) {
+         sizes_up_to(largest, {4 * kib, 16 * kib, 64 * kib, 256 * kib, 512 * kib, mib, 2 * mib,
+                               4 * mib, 16 * mib, 128 * mib})) {
       const std::array cases{cuda_mover("pageable", crossing(up, pageable_, device_), bytes, cache),
                              ferry_mover("ferry", crossing(up, pageable_, device_), bytes, cache),
                              cuda_mover("pinned", crossing(up, pinned_, device_), bytes, cache)};
       const int repeat =
-          run_.repeat(static_cast<int>(std::clamp<std::size_t>(4 * gib / bytes, 5, 200)), 5);
+          run_.repeat(static_cast<int>(std::clamp<std::size_t>(2 * gib / bytes, 5, 200)), 5);
       add_row(rows, run_.race({variant, direction_name(up), bytes}, cases, repeat));
     }
     print_table(fmt::format("Cache-{}, {} (medians)", variant, direction_name(up)), rows);

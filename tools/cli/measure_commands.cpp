@@ -45,8 +45,8 @@ void print_notices() {
 }
 
 /// One of many is skipped where the machine has no room for it.
-void run_suite(const suite& chosen, const bench_options& options, bool one_of_many,
-               result_file& file) {
+void run_suite(const suite& chosen, const bench_options& options, result_file& file) {
+  const bool one_of_many = options.brief;
   const auto start = std::chrono::steady_clock::now();
   bench_run run(std::string(chosen.name), options);
   const auto skip = [&](const error& failure) {
@@ -89,13 +89,14 @@ int bench_command(bench_arguments arguments) {
   print_notices();
   result_file file = start_results(options.device);
   const bool all = arguments.suite == "all";
+  options.brief = all;
   if (all) {
     examine({&options.device, 1}, {}, file);
   }
   detail::active_backend().set_device(options.device);
   for (const suite& each : all_suites()) {
     if (all || each.name == arguments.suite) {
-      run_suite(each, options, all, file);
+      run_suite(each, options, file);
     }
   }
   // Again, now that the link is awake.
