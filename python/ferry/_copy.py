@@ -150,7 +150,7 @@ def _prepare(
     arrays = [
         (source, target, where)
         for source, target, where in _nest.paired(src, dst)
-        if not where or _views.is_array(source) or _views.is_array(target)
+        if not where or _views.is_sent(source) or _views.is_sent(target)
     ]
     if not arrays and any(True for _ in _nest.leaves(src)):
         raise TypeError("ferry.copy: neither side holds an array; make some with numpy.asarray()")

@@ -15,7 +15,7 @@ def _is_record(value: Any) -> bool:
     kind = type(value)
     return (
         hasattr(kind, "__dataclass_fields__")
-        and not isinstance(value, Mapping)
+        and not isinstance(value, list | tuple | Mapping)
         and not any(hasattr(value, name) for name in ARRAY_PROTOCOLS)
     )
 
@@ -45,6 +45,7 @@ def rebuild(nest: Any, change: Callable[[Any], Any]) -> Any:
     """The same structure with `change(leaf)` for each leaf, in the order of `leaves`."""
     if _is_record(nest):
         record = copy.copy(nest)
+        record = dataclasses.replace(nest) if record is nest else record
         for name, member in _container_of(nest).items():
             # Past a frozen class's guard.
             object.__setattr__(record, name, rebuild(member, change))
@@ -66,11 +67,12 @@ def paired(src: Any, dst: Any, where: str = "") -> Iterator[tuple[Any, Any, str]
     if not is_nest(src) and not is_nest(dst):
         yield src, dst, where
         return
+    names = type(src).__name__, type(dst).__name__
     src, dst = _container_of(src), _container_of(dst)
     if not is_nest(src) or not is_nest(dst) or isinstance(src, Mapping) != isinstance(dst, Mapping):
         raise TypeError(
-            f"ferry.copy: src{where} is a {type(src).__name__} and dst{where} a "
-            f"{type(dst).__name__}; both must be arrays, or have the same structure"
+            f"ferry.copy: src{where} is a {names[0]} and dst{where} a "
+            f"{names[1]}; both must be arrays, or have the same structure"
         )
     if isinstance(src, Mapping):
         for name, has, lacks in (("dst", src, dst), ("src", dst, src)):

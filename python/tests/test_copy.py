@@ -274,6 +274,7 @@ def test_dataclasses_keep_their_structure_and_text_stays_behind():
     assert isinstance(sample.pixels, np.ndarray)
     assert (on_gpu.more["path"], on_gpu.more["labels"]) == (b"a", ["b"])
     assert ferry.to_host(on_gpu).more["y"][0].tolist() == [1, 1]
+    ferry.copy(sample, on_gpu)
     target = Sample(np.zeros(3, int), None)
     ferry.copy(Sample(on_gpu.pixels, None), target)
     assert target.pixels.tolist() == [0, 1, 2]

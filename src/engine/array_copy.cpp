@@ -176,7 +176,10 @@ void between_array_and_memory(const operand& image, side array_side, std::span<c
 void copy_with_array(const operand& src, const operand& dst, operation& call) {
   const profiler_range shown("CUDA array");
   copy_list list;
-  describe_in_order(stand_in(src).described, stand_in(dst).described, list);
+  const stand_in read(src);
+  const stand_in written(dst);
+  describe_in_order(read.described, written.described, list);
+  require_whole_arrays(read.described, written.described);
   if (src.array != nullptr && dst.array != nullptr) {
     between_arrays(src, dst, list.pieces().front().bytes, call);
     return;

@@ -98,6 +98,7 @@ void typed_batch::add(const typed_side& src, const typed_side& dst) {
 
 void typed_batch::add_apart(const operand& src, const operand& dst, group_key key) {
   key.change.require_possible();
+  require_whole_arrays(src, dst);
   std::vector<std::pair<place, place>> places;
   for_each_block(src, dst, [&](const layout& read, const layout& written) {
     const auto& [from, to] = places.emplace_back(place_of(read, key.src_store.get(), side::src),

@@ -88,7 +88,7 @@ void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t s
   if (past_cleanup()) {
     return;
   }
-  attempt([&] {
+  attempt_twice([&] {
     fence last_use = stream == nullptr ? fence::after_all_work() : fence::after(stream);
     const std::scoped_lock lock(mutex_);
     entry& kept = idle_.emplace_back();

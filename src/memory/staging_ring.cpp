@@ -1,7 +1,6 @@
 #include "memory/staging_ring.hpp"
 
 #include "memory/pinned_block.hpp"
-#include "memory/pinned_cache.hpp"
 
 #include <ferry/error.hpp>
 
@@ -81,6 +80,7 @@ class ring_directory {
   using clock = std::chrono::steady_clock;
 
   struct entry {
+    /// Cached blocks are not released for it: unpinning may wait for other streams' work.
     void create() {
       std::optional<budget_share> share = budget_share::take(ring_size());
       try {
@@ -105,10 +105,6 @@ class ring_directory {
 
 std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm) {
   std::shared_ptr<staging_ring> ring = ring_directory::get().current();
-  // The budget may be held by blocks that no one uses.
-  if (ring == nullptr && pinned_cache::get().release_unused_for(ring_size())) {
-    ring = ring_directory::get().current();
-  }
   if (ring == nullptr) {
     return std::nullopt;
   }

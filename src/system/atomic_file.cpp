@@ -39,10 +39,15 @@ atomic_file::atomic_file(const std::filesystem::path& path, writes pattern)
   if (path.empty() || (exists && access(path.c_str(), W_OK) != 0)) {
     fail(errno);
   }
-  if (exists && !S_ISREG(existing.st_mode)) {
-    file_ = descriptor(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
-  } else if (exists && is_own_descriptor(target_)) {
+  if (exists && is_own_descriptor(target_) && !S_ISFIFO(existing.st_mode) &&
+      !S_ISDIR(existing.st_mode)) {
     file_ = descriptor(fcntl(std::stoi(target_.filename()), F_DUPFD_CLOEXEC, 0));
+    if ((fcntl(file_.get(), F_GETFL) & O_ACCMODE) == O_RDONLY) {
+      fail(EBADF);
+    }
+  } else if (exists && !S_ISREG(existing.st_mode)) {
+    // A pipe is opened anew, since the inherited one may be non-blocking.
+    file_ = descriptor(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
   } else {
     const std::filesystem::path folder = target_.parent_path() / ".";
     temporary_ = folder / fmt::format(".ferry-{}-{:08x}.tmp", getpid(), std::random_device()());

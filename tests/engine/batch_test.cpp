@@ -5,6 +5,8 @@
 #include <ferry/batch.hpp>
 #include <ferry/indexed.hpp>
 
+#include <cuda/std/span>
+
 #include <cstring>
 
 namespace ferry::test {
@@ -15,6 +17,7 @@ template <class Src, class Dst>
 concept joins_batch = requires(batch& all) { all.add(std::declval<Src>(), std::declval<Dst>()); };
 static_assert(joins_batch<const std::vector<int>&, device_array<int>&>);
 static_assert(joins_batch<std::span<int>, view<int, 1>>);
+static_assert(joins_batch<cuda::std::span<const int>, cuda::std::span<int>>);
 static_assert(!joins_batch<std::vector<int>, device_array<int>&>);
 static_assert(!joins_batch<std::span<int>, device_array<int>>);
 

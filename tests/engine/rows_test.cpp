@@ -1,13 +1,7 @@
 #include "plan/describe.hpp"
 #include "support/support.hpp"
 
-#include <ferry/array.hpp>
-#include <ferry/batch.hpp>
-#include <ferry/copy.hpp>
-#include <ferry/indexed.hpp>
-#include <ferry/pitched_array.hpp>
-#include <ferry/registration.hpp>
-#include <ferry/rows.hpp>
+#include <ferry/ferry.hpp>
 
 #include <numeric>
 #include <thread>
@@ -175,6 +169,12 @@ TEST(Rows, AViewPastItsGpuArrayIsRefusedWithNothingWritten) {
   EXPECT_TRUE(refuses([&] { copy(many, too_long); }, words));
   EXPECT_TRUE(refuses([&] { copy(two, indexed(too_long, {1, 15})); }, words));
   EXPECT_TRUE(refuses([&] { batch().add(many, too_long); }, words));
+  const view<unsigned char, 2> as_numbers(reinterpret_cast<unsigned char*>(gpu.data()),
+                                          too_long.extents());
+  EXPECT_TRUE(refuses(
+      [&] { copy(cuda_array<unsigned char, 2>(2, 512), indexed(as_numbers, {14, 15})); }, words));
+  EXPECT_TRUE(refuses(
+      [&] { copy(file_range("/proc/self/exe", 0, 1024), indexed(too_long, {1, 15})); }, words));
   EXPECT_TRUE(same(gpu.contents(), bytes(5120)));
 }
 

@@ -132,14 +132,6 @@ bool keep_to_budget() {
   return bounded && round_trips();
 }
 
-/// Run with FERRY_PINNED_LIMIT=32M, of which the ring wants a quarter.
-bool evict_for_ring() {
-  const ferry::pinned_array<char> in_use(20 * mib);
-  static_cast<void>(ferry::pinned_array<char>(8 * mib));
-  const bool cached = ferry::stats().pinned_cached == 8 * mib;
-  return cached && round_trips() && ferry::stats().pinned_staging == 8 * mib;
-}
-
 /// Prints how many workers there are, once all of them sleep.
 bool count_workers() {
   const bool copied = round_trips(64 * mib);
@@ -174,7 +166,7 @@ int main(int count, char** words) try {
       {"threadless", copy_without_threads},
       {"fork", fork_after_start},
       {"budget", keep_to_budget},
-      {"evict", evict_for_ring},
+
       {"workers", count_workers}};
   return count == 2 && scenarios.at(words[1])() ? 0 : 1;
 } catch (const std::exception& failure) {

@@ -92,8 +92,9 @@ using element_of = typename holder_for<Container>::element_type;
 /// Whether the elements outlive the call that gets this forwarded argument, as far as can be told.
 template <class Container>
 concept outlives_call =
-    std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container> ||
-    !(std::ranges::range<Container> || requires(Container& owner) { owner.view(); });
+    std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container> || requires {
+      typename Container::element_type;
+    } || !(std::ranges::range<Container> || requires(Container& owner) { owner.view(); });
 
 /// Something whose elements `copy` can read.
 template <class Container>
