@@ -59,7 +59,7 @@ struct operand_holder<Rows> {
   static void read(const void* table, std::ptrdiff_t first, std::ptrdiff_t count, row_span* found) {
     const auto& all = *static_cast<const Rows*>(table);
     for (std::ptrdiff_t index = 0; index < count; ++index) {
-      found[index] = {all.table_[first + index], all.extents_[1]};
+      found[index] = {static_cast<const void*>(all.table_[first + index]), all.extents_[1]};
     }
   }
 
@@ -99,7 +99,7 @@ struct operand_holder<Nested> {
     const auto all = std::ranges::begin(*static_cast<Nested*>(const_cast<void*>(table)));
     for (std::ptrdiff_t index = 0; index < count; ++index) {
       auto& row = all[first + index];
-      found[index] = {std::ranges::data(row), std::ranges::ssize(row)};
+      found[index] = {static_cast<const void*>(std::ranges::data(row)), std::ranges::ssize(row)};
     }
   }
 

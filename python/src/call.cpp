@@ -226,8 +226,11 @@ std::optional<array_view> upload(nb::handle object) {
 }
 
 void upload_to(nb::handle object, std::uintptr_t address, int device, std::uintptr_t stream) {
-  const array_view src = view_of_buffer(object).value();
-  const detail::region& elements = src.side.elements;
+  const std::optional<array_view> src = view_of_buffer(object);
+  if (!src) {
+    throw nb::type_error("ferry: this array has no buffer");
+  }
+  const detail::region& elements = src->side.elements;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has addresses as integers
   const detail::region dense = elements.dense_at(reinterpret_cast<std::byte*>(address));
   without_gil([&] {

@@ -1,8 +1,8 @@
 import array
 import collections
 import ctypes
-import threading
 import dataclasses
+import threading
 import time
 
 import ml_dtypes

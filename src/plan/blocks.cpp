@@ -74,8 +74,8 @@ layout blocks::whole() const { return given_.is_indexed ? given_.elements : axes
 
 std::optional<piece> blocks::outline(copy_list& list) const {
   if (scattered()) {
-    const piece all = rows_->where.hull.as_piece();
-    return which_ == side::src || rows_->rows_apart ? std::optional(all) : std::nullopt;
+    const piece all = rows_.where.hull.as_piece();
+    return which_ == side::src || rows_.rows_apart ? std::optional(all) : std::nullopt;
   }
   const box all = ordered_by(shape_of(whole()), side::dst);
   if (which_ == side::dst && find_self_overlap(all.form) != overlap::no) {
@@ -86,8 +86,8 @@ std::optional<piece> blocks::outline(copy_list& list) const {
 }
 
 whereabouts blocks::where() const {
-  if (rows_) {
-    return rows_->where;
+  if (given_.read_rows != nullptr) {
+    return rows_.where;
   }
   const shape form = shape_of(whole());
   return {hull_of({memory_.data, memory_.data, form.bytes(), &form}, which_), true};
@@ -102,7 +102,7 @@ bool blocks::can_be_found_during(const series& copy) const {
   }
   const interval table = interval::of(given_.table_memory);
   // A table often lies among its own rows, so its survey has checked those one by one.
-  return which_ == side::dst ? !rows_->holds_table
+  return which_ == side::dst ? !rows_.holds_table
                              : !table.meets(copy.writes.hull) || all_miss(copy, side::dst, table);
 }
 
@@ -118,8 +118,8 @@ void blocks::read_row_table() {
     return;
   }
   rows_ = survey_rows(given_, name_);
-  memory_.data = rows_->first;
-  memory_.strides[0] = rows_->pitch.value_or(0);
+  memory_.data = rows_.first;
+  memory_.strides[0] = rows_.pitch.value_or(0);
   // Evenly spaced rows become one strided piece, which must lie in one CUDA allocation. Rows as
   // far apart as CUDA aligns allocations may be separate ones that are evenly spaced by chance.
   constexpr std::ptrdiff_t cuda_alignment = 256;

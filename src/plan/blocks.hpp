@@ -39,7 +39,9 @@ class blocks {
   [[nodiscard]] bool can_be_found_during(const series& copy) const;
 
  private:
-  [[nodiscard]] bool scattered() const noexcept { return rows_ && !rows_->pitch; }
+  [[nodiscard]] bool scattered() const noexcept {
+    return given_.read_rows != nullptr && !rows_.pitch;
+  }
   [[nodiscard]] layout whole() const;
   void read_row_table();
   void check_positions();
@@ -49,7 +51,8 @@ class blocks {
   const char* name_;
   region memory_;
   bool listed_ = false;
-  std::optional<row_survey> rows_;
+  /// Of a row table that has rows.
+  row_survey rows_;
 };
 
 }  // namespace ferry::detail

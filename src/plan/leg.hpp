@@ -33,7 +33,7 @@ class leg {
   template <class Visit>
   void for_each_piece(byte_range range, std::byte* wire, Visit&& visit) const {
     if (blocks_ && blocks_->joinable) {
-      for_each_stretch(range, wire, visit);
+      for_each_stretch(*blocks_, range, wire, visit);
       return;
     }
     for (std::ptrdiff_t index = part_holding(range.first); range.count > 0; ++index) {
@@ -72,13 +72,14 @@ class leg {
   };
 
   template <class Visit>
-  void for_each_stretch(byte_range range, std::byte* wire, Visit& visit) const {
-    const std::ptrdiff_t each = blocks_->bytes_each;
+  void for_each_stretch(const equal_parts& all, byte_range range, std::byte* wire,
+                        Visit& visit) const {
+    const std::ptrdiff_t each = all.bytes_each;
     std::ptrdiff_t index = range.first / each;
-    std::byte* start = blocks_->starts[index] + range.first % each;
+    std::byte* start = all.starts[index] + range.first % each;
     std::ptrdiff_t count = each - range.first % each;
     for (; count < range.count; count += each) {
-      if (std::byte* next = blocks_->starts[++index]; next != start + count) {
+      if (std::byte* next = all.starts[++index]; next != start + count) {
         visit(oriented(std::exchange(start, next), wire, count, nullptr));
         wire += count;
         range.count -= std::exchange(count, 0);

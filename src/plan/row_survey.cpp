@@ -86,8 +86,9 @@ class spacing {
   void finish(row_survey& found) {
     close(stretch_);
     found.where.hull = hull_;
-    if (least_step_ >= most_step_) {
-      found.pitch = least_step_ == most_step_ ? least_step_ : 0;
+    // With one row there is no step, and the least is above the most.
+    if (least_step_ <= most_step_) {
+      found.pitch = least_step_ == most_step_ ? std::optional(least_step_) : std::nullopt;
     }
     const auto length = static_cast<std::ptrdiff_t>(row_bytes_);
     found.rows_apart = least_step_ >= length || most_step_ <= -length;

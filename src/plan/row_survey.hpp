@@ -12,7 +12,7 @@ namespace ferry::detail {
 struct row_survey {
   std::byte* first = nullptr;
   /// The distance from each row to the next, if that is always the same.
-  std::optional<std::ptrdiff_t> pitch = {};
+  std::optional<std::ptrdiff_t> pitch = 0;
   whereabouts where = {};
   /// False proves nothing.
   bool rows_apart = false;

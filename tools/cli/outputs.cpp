@@ -40,22 +40,23 @@ bool same_file(const fs::path& one, const fs::path& other) {
 
 void require_outputs(std::span<const optional_path> paths, std::span<const std::string> inputs) {
   std::vector<std::string> taken(inputs.begin(), inputs.end());
-  for (const optional_path& path : paths) {
-    if (!path) {
+  for (const optional_path& given : paths) {
+    if (!given) {
       continue;
     }
-    if (path->starts_with('-')) {
+    const std::string& path = *given;
+    if (path.starts_with('-')) {
       throw usage_error(fmt::format(
-          "ferry: '{0}' looks like an option, not a file; write './{0}', or /dev/stdout", *path));
+          "ferry: '{0}' looks like an option, not a file; write './{0}', or /dev/stdout", path));
     }
-    detail::atomic_file::require_writable(*path);
+    detail::atomic_file::require_writable(path);
     for (const std::string& other : taken) {
-      if (same_file(*path, other)) {
+      if (same_file(path, other)) {
         throw usage_error(fmt::format(
-            "ferry: '{}' is also an input or another output; write to another file", *path));
+            "ferry: '{}' is also an input or another output; write to another file", path));
       }
     }
-    taken.push_back(*path);
+    taken.push_back(path);
   }
 }
 

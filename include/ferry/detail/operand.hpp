@@ -28,7 +28,7 @@ inline std::byte* erase_pointer(const void* data) noexcept {
 
 template <class T, int Rank, class Space>
 layout layout_of(const view<T, Rank, Space>& elements) noexcept {
-  return {erase_pointer(elements.data()),
+  return {erase_pointer(static_cast<const void*>(elements.data())),
           sizeof(T),
           {elements.extents().data(), Rank},
           {elements.strides().data(), Rank}};
