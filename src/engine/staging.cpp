@@ -23,6 +23,10 @@ std::ptrdiff_t power_of_two_within(std::ptrdiff_t value, std::ptrdiff_t low, std
       std::bit_floor(static_cast<std::size_t>(std::clamp(value, low, high))));
 }
 
+int threads_at_hand(const worker_pool& workers) {
+  return std::min(workers.threads(), current_tuning().most_staging_threads);
+}
+
 /// One range of the wire on its way through one window.
 ///
 /// The range is cut into tasks, and task `n` uses slot `n % slots` of the window. The CPU half of
@@ -38,9 +42,10 @@ class passage {
         range_(range),
         window_(window.data()),
         workers_(workers),
-        threads_(static_cast<int>(std::clamp<std::ptrdiff_t>(
-            range.count / limits_.bytes_per_thread, 1,
-            std::min({workers.threads(), host.most_threads(), limits_.most_staging_threads})))),
+        threads_(static_cast<int>(
+            std::clamp<std::ptrdiff_t>(range.count / limits_.bytes_per_thread, 1,
+                                       std::min(threads_at_hand(workers), host.most_threads())))),
+        short_of_threads_(way == direction::up && threads_at_hand(workers) <= 2),
         task_bytes_(
             power_of_two_within(range.count / threads_ / 4, limits_.smallest_task, largest_task)),
         tasks_(tasks_in(range.count)),
@@ -131,6 +136,11 @@ class passage {
         way_ == direction::up ? longest_run_
                               : std::clamp(std::min(sent_, left / 3), shortest_run_, longest_run_);
     const std::size_t most = std::min({ideal, left, slots_ - sent_ % slots_});
+    if (short_of_threads_) {
+      const std::size_t least =
+          std::max(shortest_run_, std::min(left / 4, tasks_in(limits_.lone_run)));
+      return ready >= std::min(most, least) ? std::min(ready, most) : 0;
+    }
     // Each DMA has a fixed cost, so a short one is worth sending only to an idle link.
     const bool worth_sending = in_flight == 0 || ready >= std::min(most, shortest_run_);
     return worth_sending ? std::min(ready, most) : 0;
@@ -176,6 +186,7 @@ class passage {
   worker_pool& workers_;
 
   int threads_;
+  bool short_of_threads_;
   std::ptrdiff_t task_bytes_;
   std::size_t tasks_;
   std::size_t slots_;
@@ -203,8 +214,7 @@ void stage(direction way, const host_end& host, const device_end& device, std::p
   const bool cached =
       way == direction::up && bytes >= limits.smallest_cached_upload && demotes_stores();
   const bool demoted = cached && host.chooses_stores() &&
-                       std::min(workers.threads(), limits.most_staging_threads) >=
-                           limits.fewest_threads_for_cached_upload;
+                       threads_at_hand(workers) >= limits.fewest_threads_for_cached_upload;
   const auto [most_window, largest_task] =
       way == direction::down ? std::pair(limits.download_window, limits.largest_task)
       : demoted              ? std::pair(limits.demoted_window, limits.largest_demoted_task)

@@ -34,6 +34,9 @@ struct tuning {
   std::ptrdiff_t shortest_run = 512 * kib;
   std::ptrdiff_t longest_run = 8 * mib;
   int runs_in_flight = 3;
+  /// With one or two threads the link always idles, and sending each task as it is ready would
+  /// take a fifth of the caller's time from packing.
+  std::ptrdiff_t lone_run = 4 * mib;
 
   /// DMA reads the last-level cache faster than memory, but a worker's own cache at half the speed.
   /// So a large upload packs with demoted stores, if it has threads enough, since each is slower

@@ -137,6 +137,9 @@ void input_file::require_size(std::uint64_t end, std::string_view what) const {
 }
 
 std::unique_ptr<host_end> input_file::open(leg positions) const {
+  // This doubles the kernel's read-ahead, which only a reader of most of the file can use.
+  posix_fadvise(file_.get(), 0, 0,
+                positions.bytes() >= size_ / 2 ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_NORMAL);
   return std::make_unique<reading_end>(*this, std::move(positions));
 }
 

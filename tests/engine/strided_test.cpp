@@ -24,6 +24,18 @@ TEST(Strided, RandomLayoutsMatchANaiveLoop) {
   }
 }
 
+TEST(Strided, OneOrTwoThreadsMatchANaiveLoop) {
+  const small_engine shrunk;
+  for (std::uint64_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
+    detail::current_tuning().most_staging_threads = seed % 2 == 0 ? 1 : 2;
+    check_random_copy(seed, {{memory_kind::pageable}, {memory_kind::device}},
+                      [](const detail::layout& src, const detail::layout& dst) {
+                        detail::copy({src}, {dst}, cudaStreamLegacy,
+                                     detail::completion::everything);
+                      });
+  }
+}
+
 // A machine with one GPU would otherwise never run the route between two.
 TEST(Strided, TheRelayMatchesANaiveLoop) {
   const small_engine shrunk;
