@@ -7,6 +7,7 @@
 
 #include <cuda/std/span>
 
+#include <array>
 #include <cstring>
 
 namespace ferry::test {
@@ -20,6 +21,14 @@ static_assert(joins_batch<std::span<int>, view<int, 1>>);
 static_assert(joins_batch<cuda::std::span<const int>, cuda::std::span<int>>);
 static_assert(!joins_batch<std::vector<int>, device_array<int>&>);
 static_assert(!joins_batch<std::span<int>, device_array<int>>);
+
+template <class Storage>
+struct owner_with_element_type : Storage {
+  using element_type = int;
+};
+static_assert(joins_batch<owner_with_element_type<std::vector<int>>&, view<int, 1>>);
+static_assert(!joins_batch<owner_with_element_type<std::vector<int>>, view<int, 1>>);
+static_assert(!joins_batch<owner_with_element_type<std::array<int, 4>>, view<int, 1>>);
 
 TEST(Batch, MixedSizesAndKindsMatchANaiveLoop) {
   const small_engine shrunk;

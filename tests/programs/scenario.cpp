@@ -166,7 +166,6 @@ int main(int count, char** words) try {
       {"threadless", copy_without_threads},
       {"fork", fork_after_start},
       {"budget", keep_to_budget},
-
       {"workers", count_workers}};
   return count == 2 && scenarios.at(words[1])() ? 0 : 1;
 } catch (const std::exception& failure) {

@@ -149,7 +149,7 @@ small_engine::small_engine() {
   limits.largest_task = limits.bytes_per_thread = limits.shortest_run = 4 * kib;
   limits.longest_run = limits.shortest_dma = 16 * kib;
   limits.smallest_chunk = 16 * kib;
-  limits.streamed_head = limits.streamed_tail = 8 * kib;
+  limits.streamed_head = limits.streamed_tail = limits.lone_run = 8 * kib;
   limits.fewest_threads_for_cached_upload = 2;
   limits.upload_window = limits.download_window = limits.smallest_cached_upload =
       limits.smallest_streamed_destination = 64 * kib;

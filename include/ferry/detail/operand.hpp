@@ -89,12 +89,18 @@ using holder_for = operand_holder<std::remove_reference_t<Container>>;
 template <class Container>
 using element_of = typename holder_for<Container>::element_type;
 
+/// A span that `std::ranges` does not know as one, such as CCCL's. It frees nothing, and unlike an
+/// array that holds its elements, it does not pass its constness on to them.
+template <class Container>
+concept span_like = std::is_trivially_destructible_v<Container> && requires(const Container& span) {
+  { span.data() } -> std::same_as<typename Container::element_type*>;
+};
+
 /// Whether the elements outlive the call that gets this forwarded argument, as far as can be told.
 template <class Container>
 concept outlives_call =
-    std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container> || requires {
-      typename Container::element_type;
-    } || !(std::ranges::range<Container> || requires(Container& owner) { owner.view(); });
+    std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container> || span_like<Container> ||
+    !(std::ranges::range<Container> || requires(Container& owner) { owner.view(); });
 
 /// Something whose elements `copy` can read.
 template <class Container>
