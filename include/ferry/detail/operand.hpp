@@ -99,7 +99,8 @@ concept span_like = std::is_trivially_destructible_v<Container> && requires(cons
 /// Whether the elements outlive the call that gets this forwarded argument, as far as can be told.
 template <class Container>
 concept outlives_call =
-    std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container> || span_like<Container> ||
+    std::is_lvalue_reference_v<Container> || std::ranges::borrowed_range<Container> ||
+    span_like<Container> ||
     !(std::ranges::range<Container> || requires(Container& owner) { owner.view(); });
 
 /// Something whose elements `copy` can read.
