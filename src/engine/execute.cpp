@@ -139,7 +139,7 @@ void run_staged(const convoy& all) {
   leg on_host = all.leg_of(host_side, host_side);
   const std::ptrdiff_t bytes = on_host.bytes();
   stage(up ? direction::up : direction::down, host_memory_end(std::move(on_host)),
-        device_memory_end(all.leg_of(up ? side::dst : side::src, host_side)), bytes);
+        device_memory_end(all.leg_of(opposite(host_side), host_side)), bytes);
 }
 
 void run_relayed(const convoy& all) {

@@ -36,8 +36,7 @@ void locator::look_up(const std::byte* begin, const std::byte* end) {
     throw invalid_argument(fmt::format(
         "ferry: the {} spans {} bytes from {}, but its GPU allocation ends after {} of them; check "
         "its size and strides",
-        which_ == side::src ? "source" : "destination", end - begin, fmt::ptr(begin),
-        found.begin + found.bytes - begin));
+        name_of(which_), end - begin, fmt::ptr(begin), found.begin + found.bytes - begin));
   }
   known_ = {.kind = found.kind,
             .device = pinned ? -1 : found.device,
@@ -67,10 +66,12 @@ void require_whole_arrays(const operand& src, const operand& dst) {
   const auto is_listed = [](const operand& given) {
     return given.is_indexed || given.read_rows != nullptr;
   };
+  if (!is_listed(src) && !is_listed(dst)) {
+    return;
+  }
   for (const side which : {side::src, side::dst}) {
     const operand& given = which == side::src ? src : dst;
-    if ((is_listed(src) || is_listed(dst)) && given.read_rows == nullptr &&
-        checked_bytes(given.elements, which == side::src ? "source" : "destination") != 0) {
+    if (given.read_rows == nullptr && checked_bytes(given.elements, name_of(which)) != 0) {
       static_cast<void>(locate(given.elements, which));
     }
   }

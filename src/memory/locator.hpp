@@ -63,7 +63,7 @@ class locator {
   std::vector<std::uintptr_t> pageable_frames_;
 };
 
-/// Call it before blocks are listed: those past the end of a GPU array would pass for pageable.
+/// Call it before listed blocks are located: those past a GPU array would pass for pageable.
 ///
 /// @throws invalid_argument if a copy by rows or positions has a side that overruns its allocation.
 void require_whole_arrays(const operand& src, const operand& dst);

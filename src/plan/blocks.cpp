@@ -39,14 +39,11 @@ std::optional<std::int64_t> repeated(std::span<const std::int64_t> positions,
 }  // namespace
 
 blocks::blocks(const operand& given, side which)
-    : given_(given),
-      which_(which),
-      name_(which == side::src ? "source" : "destination"),
-      memory_(given.elements) {
+    : given_(given), which_(which), memory_(given.elements) {
   if (given.read_rows != nullptr) {
     read_row_table();
   } else {
-    checked_bytes(given.elements, name_);
+    checked_bytes(given.elements, name_of(which_));
   }
   if (given.is_indexed) {
     check_positions();
@@ -111,13 +108,13 @@ void blocks::read_row_table() {
   const std::ptrdiff_t count = memory_.extents[0];
   const bool empty = bytes_of(memory_.extents, static_cast<std::size_t>(memory_.strides[1])) == 0;
   if (given_.row_table == nullptr && !empty) {
-    throw invalid_argument(
-        fmt::format("ferry::copy: the {}'s table of {} rows is a null pointer", name_, count));
+    throw invalid_argument(fmt::format("ferry::copy: the {}'s table of {} rows is a null pointer",
+                                       name_of(which_), count));
   }
   if (given_.row_table == nullptr || count == 0) {
     return;
   }
-  rows_ = survey_rows(given_, name_);
+  rows_ = survey_rows(given_, name_of(which_));
   memory_.data = rows_.first;
   memory_.strides[0] = rows_.pitch.value_or(0);
   // Evenly spaced rows become one strided piece, which must lie in one CUDA allocation. Rows as
@@ -133,7 +130,7 @@ void blocks::check_positions() {
       throw invalid_argument(
           fmt::format("ferry::copy: {} index {} (entry {} of the list) is out of range for a "
                       "first axis of {}",
-                      name_, position, &position - given_.positions.data(), available));
+                      name_of(which_), position, &position - given_.positions.data(), available));
     }
   }
   if (which_ == side::dst) {

@@ -48,7 +48,6 @@ class blocks {
 
   const operand& given_;
   side which_;
-  const char* name_;
   region memory_;
   bool listed_ = false;
   /// Of a row table that has rows.

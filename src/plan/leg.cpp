@@ -18,7 +18,7 @@ box leg::along_wire(const piece& each, std::optional<side> lead) const {
     return {.form = {.run = each.bytes}};
   }
   box ordered = lead ? ordered_by(*each.strided, *lead) : box{.form = *each.strided};
-  ordered.form = with_dense_side(ordered.form, wire_side());
+  ordered.form = with_dense_side(ordered.form, opposite(memory_));
   return ordered;
 }
 
@@ -64,7 +64,7 @@ void leg::take_series(const series& all, std::optional<side> lead, bool one_allo
   for (const axis& inner : walk.form.axes()) {
     joined.push(inner);
   }
-  parts_.push_back({starts[0], 0, keep(with_dense_side(joined, wire_side()))});
+  parts_.push_back({starts[0], 0, keep(with_dense_side(joined, opposite(memory_)))});
 }
 
 }  // namespace ferry::detail

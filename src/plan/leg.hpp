@@ -94,10 +94,6 @@ class leg {
   [[nodiscard]] box along_wire(const piece& each, std::optional<side> lead) const;
   const shape* keep(const shape& form);
 
-  [[nodiscard]] side wire_side() const noexcept {
-    return memory_ == side::src ? side::dst : side::src;
-  }
-
   [[nodiscard]] std::ptrdiff_t part_holding(std::ptrdiff_t wire_offset) const {
     if (blocks_) {
       return wire_offset / blocks_->bytes_each;

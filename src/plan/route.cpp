@@ -4,8 +4,7 @@ namespace ferry::detail {
 namespace {
 
 std::ptrdiff_t contiguous_run(const shape& form, side which) {
-  const side other = which == side::src ? side::dst : side::src;
-  return with_dense_side(ordered_by(form, which).form, other).run;
+  return with_dense_side(ordered_by(form, which).form, opposite(which)).run;
 }
 
 route across_link(const place& host, side host_side, const shape* strided, bool capturing,

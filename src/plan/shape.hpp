@@ -11,6 +11,14 @@ inline constexpr int max_rank = 32;
 
 enum class side : unsigned char { src, dst };
 
+[[nodiscard]] constexpr side opposite(side which) noexcept {
+  return which == side::src ? side::dst : side::src;
+}
+
+[[nodiscard]] constexpr const char* name_of(side which) noexcept {
+  return which == side::src ? "source" : "destination";
+}
+
 struct axis {
   std::ptrdiff_t extent;
   std::ptrdiff_t src_stride;

@@ -100,7 +100,7 @@ void move_bytes(const copy_call& call, bool up) {
   const side host = up ? side::src : side::dst;
   stage(up ? detail::direction::up : detail::direction::down,
         detail::host_memory_end({all, host, host, true}),
-        dma_end({all, up ? side::dst : side::src, host, true}), all.bytes);
+        dma_end({all, opposite(host), host, true}), all.bytes);
 }
 
 outcome accelerate(const copy_call& call, bool up) {

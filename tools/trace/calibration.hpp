@@ -6,7 +6,7 @@
 
 namespace ferry::tools {
 
-/// What ferry's copies take on this machine's first GPU, by rising size.
+/// What ferry's copies take on `gpu`, by rising size.
 [[nodiscard]] std::vector<row> calibrate(int gpu);
 
 }  // namespace ferry::tools
