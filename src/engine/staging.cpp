@@ -27,6 +27,13 @@ int threads_at_hand(const worker_pool& workers) {
   return std::min(workers.threads(), current_tuning().most_staging_threads);
 }
 
+/// Whether the CPU leaves the middle of an upload in its cache for DMA to read.
+bool packs_into_cache(direction way, std::ptrdiff_t bytes, int threads) {
+  const tuning& limits = current_tuning();
+  return way == direction::up && bytes >= limits.smallest_cached_upload &&
+         threads >= limits.fewest_threads_for_cached_upload;
+}
+
 /// One range of the wire on its way through one window.
 ///
 /// The range is cut into tasks, and task `n` uses slot `n % slots` of the window. The CPU half of
@@ -87,8 +94,7 @@ class passage {
                                                                   : stores::streaming;
     }
     const std::ptrdiff_t offset = static_cast<std::ptrdiff_t>(task) * task_bytes_;
-    const bool cached = range_.count >= limits_.smallest_cached_upload &&
-                        threads_ >= limits_.fewest_threads_for_cached_upload &&
+    const bool cached = packs_into_cache(way_, range_.count, threads_) &&
                         offset >= limits_.streamed_head &&
                         range_.count - offset > limits_.streamed_tail;
     return cached ? stores::demoted : stores::streaming;
@@ -211,10 +217,10 @@ class passage {
 void stage(direction way, const host_end& host, const device_end& device, std::ptrdiff_t bytes) {
   const tuning& limits = current_tuning();
   worker_pool& workers = workers_for(active_backend().current_device());
-  const bool cached =
+  const bool warm =
       way == direction::up && bytes >= limits.smallest_cached_upload && demotes_stores();
-  const bool demoted = cached && host.chooses_stores() &&
-                       threads_at_hand(workers) >= limits.fewest_threads_for_cached_upload;
+  const bool demoted = demotes_stores() && host.chooses_stores() &&
+                       packs_into_cache(way, bytes, threads_at_hand(workers));
   const auto [most_window, largest_task] =
       way == direction::down ? std::pair(limits.download_window, limits.largest_task)
       : demoted              ? std::pair(limits.demoted_window, limits.largest_demoted_task)
@@ -224,7 +230,7 @@ void stage(direction way, const host_end& host, const device_end& device, std::p
   for (std::ptrdiff_t done = 0; done < bytes;) {
     const auto wanted = static_cast<std::size_t>(
         std::min(round_up(bytes - done, limits.largest_task), most_window));
-    const std::optional<staging_window> pinned = staging_window::lease(wanted, cached);
+    const std::optional<staging_window> pinned = staging_window::lease(wanted, warm);
     if (!pinned && pageable_window.data() == nullptr) {
       pageable_window = page_mapping(std::min(wanted, 4 * mib));
     }
