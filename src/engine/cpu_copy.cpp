@@ -45,6 +45,16 @@ void copy_short_rows(const std::byte* src, std::byte* dst, axis along, std::size
   }
 }
 
+/// The partial lines at a destination's ends must be fetched even for streaming stores.
+[[gnu::always_inline]] inline void prefetch_edges(const std::byte* dst,
+                                                  std::size_t bytes) noexcept {
+  for (const std::byte* edge : {dst, dst + bytes}) {
+    if (reinterpret_cast<std::uintptr_t>(edge) % 64 != 0) {
+      __builtin_prefetch(edge, 1);
+    }
+  }
+}
+
 void copy_any_rows(const std::byte* src, std::byte* dst, axis along, std::size_t run,
                    stores kind) noexcept {
   const std::ptrdiff_t ahead = run > 4 * contiguous_prefetch
@@ -53,13 +63,7 @@ void copy_any_rows(const std::byte* src, std::byte* dst, axis along, std::size_t
   const std::ptrdiff_t dst_ahead = rows_ahead(along.dst_stride, run) * along.dst_stride;
   const vector_unit& unit = vector_units().front();
   for (std::ptrdiff_t row = 0; row < along.extent; ++row) {
-    // The partial lines at a row's ends must be fetched even for streaming stores.
-    std::byte* later = dst + row * along.dst_stride + dst_ahead;
-    for (const std::byte* edge : {later, later + run}) {
-      if (reinterpret_cast<std::uintptr_t>(edge) % 64 != 0) {
-        __builtin_prefetch(edge, 1);
-      }
-    }
+    prefetch_edges(dst + row * along.dst_stride + dst_ahead, run);
     unit.copy(src + row * along.src_stride, dst + row * along.dst_stride, run, kind, ahead);
   }
 }
@@ -120,6 +124,7 @@ void host_memory_end::move(byte_range range, std::byte* wire, stores kind) const
       copy_piece(part, kind);
       return;
     }
+    prefetch_edges(part.dst, static_cast<std::size_t>(part.bytes));
     copy_held(part.src - held.src);
     held = part;
   });

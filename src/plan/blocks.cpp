@@ -114,7 +114,7 @@ void blocks::read_row_table() {
   if (given_.row_table == nullptr || count == 0) {
     return;
   }
-  rows_ = survey_rows(given_, name_of(which_));
+  rows_ = survey_rows(given_, which_);
   memory_.data = rows_.first;
   memory_.strides[0] = rows_.pitch.value_or(0);
   // Evenly spaced rows become one strided piece, which must lie in one CUDA allocation. Rows as

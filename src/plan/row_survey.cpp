@@ -19,6 +19,9 @@ constexpr std::size_t most_stretches = 4096;
 constexpr std::size_t most_samples = 65536;
 constexpr std::size_t most_frames_seen = 2048;
 
+constexpr std::uintptr_t largest_cell = 32768;
+constexpr std::size_t most_cells_per_row = 32;
+
 /// What an allocator may put between two blocks.
 constexpr std::uintptr_t allocator_gap = 64;
 
@@ -118,9 +121,52 @@ class spacing {
   std::vector<interval>& stretches_;
 };
 
+/// Calls `visit(row, index)` for the rows from `first` on.
+template <class Visit>
+void for_each_row(const operand& table, std::ptrdiff_t first, Visit&& visit) {
+  const std::ptrdiff_t count = table.elements.extents[0];
+  // Many at a time, so that a table's cache misses overlap.
+  std::array<row_span, 128> rows{};
+  for (std::ptrdiff_t index = first; index < count;) {
+    const std::ptrdiff_t wanted = std::min(std::ssize(rows), count - index);
+    table.read_rows(table.row_table, index, wanted, rows.data());
+    for (const row_span row : std::span(rows.data(), static_cast<std::size_t>(wanted))) {
+      visit(row, index++);
+    }
+  }
+}
+
+/// Whether rows in no order, all within `hull`, are apart. False proves nothing.
+///
+/// No two can start in one cell of up to a row's size, so dealing them into cells sorts them. Rows
+/// have one length, so a cell needs only an offset, and many cells fit in the cache.
+bool apart_when_dealt(const operand& table, std::uintptr_t row_bytes, interval hull) {
+  const int shift = std::countr_zero(std::bit_floor(std::min(row_bytes, largest_cell)));
+  const std::size_t count = ((hull.end - hull.begin) >> shift) + 1;
+  if (count / most_cells_per_row > static_cast<std::size_t>(table.elements.extents[0])) {
+    return false;
+  }
+  // One more than the offset of the row that starts in each.
+  std::vector<std::uint16_t> cells(count);
+  bool apart = true;
+  for_each_row(table, 0, [&](row_span row, std::ptrdiff_t /*index*/) {
+    const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(row.data) - hull.begin;
+    const auto mark = static_cast<std::uint16_t>(offset - (offset >> shift << shift) + 1);
+    apart &= offset >> shift < count && std::exchange(cells[offset >> shift], mark) == 0;
+  });
+  std::uintptr_t reached = 0;
+  for (std::size_t cell = 0; cell < count; ++cell) {
+    if (cells[cell] != 0) {
+      const std::uintptr_t offset = (cell << shift) + cells[cell] - 1;
+      apart &= offset >= std::exchange(reached, offset + row_bytes);
+    }
+  }
+  return apart;
+}
+
 }  // namespace
 
-row_survey survey_rows(const operand& table, const char* name) {
+row_survey survey_rows(const operand& table, side which) {
   const std::ptrdiff_t count = table.elements.extents[0];
   const std::ptrdiff_t length = table.elements.extents[1];
   const auto row_bytes = static_cast<std::uintptr_t>(length * table.elements.element_bytes);
@@ -129,27 +175,23 @@ row_survey survey_rows(const operand& table, const char* name) {
   frame_sampler frames(count);
   const auto take = [&](row_span row, std::ptrdiff_t index) {
     if (row.size != length || (row.data == nullptr && length != 0)) [[unlikely]] {
-      refuse(index, row, length, name);
+      refuse(index, row, length, name_of(which));
     }
     frames.add(erase_pointer(row.data));
     const auto address = reinterpret_cast<std::uintptr_t>(row.data);
     holds_table |= own_memory.meets({address, address + row_bytes});
     return address;
   };
-  // Many at a time, so that a table's cache misses overlap.
-  std::array<row_span, 128> rows{};
-  table.read_rows(table.row_table, 0, 1, rows.data());
-  row_survey found{.first = erase_pointer(rows[0].data)};
+  row_span first{};
+  table.read_rows(table.row_table, 0, 1, &first);
+  row_survey found{.first = erase_pointer(first.data)};
   std::vector<interval> stretches;
-  spacing all(take(rows[0], 0), row_bytes, stretches);
-  for (std::ptrdiff_t index = 1; index < count;) {
-    const std::ptrdiff_t wanted = std::min(std::ssize(rows), count - index);
-    table.read_rows(table.row_table, index, wanted, rows.data());
-    for (const row_span row : std::span(rows.data(), static_cast<std::size_t>(wanted))) {
-      all.add(take(row, index++));
-    }
-  }
+  spacing all(take(first, 0), row_bytes, stretches);
+  for_each_row(table, 1, [&](row_span row, std::ptrdiff_t index) { all.add(take(row, index)); });
   all.finish(found);
+  if (which == side::dst && !found.rows_apart && row_bytes != 0) {
+    found.rows_apart = apart_when_dealt(table, row_bytes, found.where.hull);
+  }
   found.holds_table = holds_table;
   found.where.samples = frames.finish();
   return found;

@@ -8,7 +8,7 @@
 
 namespace ferry::detail {
 
-/// All that planning needs to know of a row table, so that it reads the table only once.
+/// All that planning needs to know of a row table, so that it need not visit each row again.
 struct row_survey {
   std::byte* first = nullptr;
   /// The distance from each row to the next, if that is always the same.
@@ -20,10 +20,9 @@ struct row_survey {
   bool holds_table = false;
 };
 
-/// `name` is the side's, for messages. The table must have a row, and a size that does not
-/// overflow.
+/// The table must have a row, and a size that does not overflow.
 ///
 /// @throws invalid_argument for a ragged row, or a null one that is not empty.
-[[nodiscard]] row_survey survey_rows(const operand& table, const char* name);
+[[nodiscard]] row_survey survey_rows(const operand& table, side which);
 
 }  // namespace ferry::detail

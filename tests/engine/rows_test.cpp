@@ -86,6 +86,36 @@ TEST(Rows, ThousandsInNoOrderAreCopiedUnlessOneIsRepeated) {
   }
 }
 
+TEST(Rows, OneByteOfOverlapIsFoundAmongThousandsInNoOrder) {
+  constexpr std::ptrdiff_t count = 6000;
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    std::mt19937_64 random(seed);
+    const std::ptrdiff_t length = one_of(random, std::array{1, 2, 7, 8, 9, 100});
+    const std::ptrdiff_t gap = one_of(random, std::array{0, 1, 70});
+    const std::ptrdiff_t pitch = length + gap;
+    const bytes sent = random_bytes(static_cast<std::size_t>(count * length), seed);
+    bytes memory(static_cast<std::size_t>(count * pitch));
+    std::vector<std::byte*> table;
+    for (std::ptrdiff_t row = 0; row < count; ++row) {
+      table.push_back(memory.data() + row * pitch);
+    }
+    std::byte* const moved = table[static_cast<std::size_t>(between(random, 1, count - 1))];
+    std::ranges::shuffle(table, random);
+    std::byte*& entry = *std::ranges::find(table, moved);
+    entry -= gap + 1;
+    ASSERT_TRUE(refuses([&] { copy(sent, rows(table.data(), count, length)); }, {"overlap"}))
+        << "seed " << seed;
+    ASSERT_TRUE(same(memory, bytes(memory.size()))) << "seed " << seed;
+    ++entry;
+    copy(sent, rows(table.data(), count, length));
+    for (std::size_t row = 0; row < table.size(); ++row) {
+      ASSERT_TRUE(std::equal(table[row], table[row] + length,
+                             sent.data() + static_cast<std::ptrdiff_t>(row) * length))
+          << "seed " << seed;
+    }
+  }
+}
+
 TEST(Rows, ExactlyTheTablesThatClashAreRefused) {
   constexpr std::ptrdiff_t length = 5;
   for (std::uint64_t seed = 0; seed < 3000; ++seed) {
