@@ -3,6 +3,7 @@
 
 #include <ferry/ferry.hpp>
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -139,14 +140,18 @@ class stresser {
   std::vector<location> places_ = all_locations();
 };
 
+/// Leaves out what malloc holds free, which grows with the number of threads that have used it.
 std::size_t resident_bytes() {
+  malloc_trim(0);
   std::size_t pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
   return pages * static_cast<std::size_t>(getpagesize());
 }
 
 TEST(Stress, ThirtyTwoThreadsLoseNoByteAndNoMemory) {
-  constexpr int rounds = 3;
+  constexpr int rounds = 6;
+  // Left to itself glibc raises this, and then no trim reaches the tops of the threads' arenas.
+  mallopt(M_TRIM_THRESHOLD, 128 * kib);
   const std::chrono::duration<double> seconds(number_from("FERRY_STRESS_SECONDS", 3));
   auto seed = static_cast<std::uint64_t>(number_from("FERRY_STRESS_SEED", 1)) * 1000;
   std::optional<small_engine> shrunk;
@@ -176,12 +181,14 @@ TEST(Stress, ThirtyTwoThreadsLoseNoByteAndNoMemory) {
     resident.push_back(resident_bytes());
     free_on_gpu.push_back(detail::active_backend().free_device_bytes());
     std::cout << "after " << moved / 1'000'000 << " MB: " << resident.back() / mib
-              << " MiB resident, " << free_on_gpu.back() / mib << " MiB free on the GPU\n";
+              << " MiB resident, " << free_on_gpu.back() / mib << " MiB free on the GPU\n"
+              << std::flush;
   }
   EXPECT_GT(moved, 0U);
   // The sanitizers keep what is freed, and other programs may share a real GPU.
   if (std::string_view(FERRY_SANITIZERS).empty()) {
-    EXPECT_LT(resident.back(), resident.front() + 256 * mib);
+    // The first rounds start the workers and load the kernels.
+    EXPECT_LT(resident.back(), resident[1] + 64 * mib);
   }
   EXPECT_TRUE(simulator() == nullptr || free_on_gpu.back() == free_on_gpu.front());
 }
