@@ -3,6 +3,7 @@
 #include <ferry/array.hpp>
 #include <ferry/copy.hpp>
 #include <ferry/error.hpp>
+#include <ferry/fill.hpp>
 #include <ferry/pool.hpp>
 
 #include <sys/wait.h>
@@ -113,6 +114,30 @@ bool exit_in_flight() {
   return true;
 }
 
+/// Runs a thread that exits with milliseconds of work still on its default stream.
+bool exit_busy_thread(const std::function<void()>& last_act) {
+  ferry::device_array<char> large(1024 * mib);
+  std::thread([&] {
+    for (int turn = 0; turn < 100; ++turn) {
+      ferry::fill(large, 'x', cudaStreamPerThread);
+    }
+    last_act();
+  }).join();
+  return round_trips();
+}
+
+void use_pool(cudaStream_t stream) { const ferry::device_array<char> pooled(mib, stream); }
+
+bool exit_thread_that_used_pool() {
+  return exit_busy_thread([] { use_pool(cudaStreamPerThread); });
+}
+
+/// Every thread's default stream waits for the legacy one, and so inherits its use of the pool.
+bool exit_thread_after_pool_use() {
+  use_pool(cudaStreamLegacy);
+  return exit_busy_thread([] {});
+}
+
 /// Run with FERRY_PINNED_LIMIT=32M.
 bool keep_to_budget() {
   bool bounded = round_trips();
@@ -163,6 +188,8 @@ int main(int count, char** words) try {
       {"exit", outlive_main},
       {"late", copy_during_exit},
       {"flight", exit_in_flight},
+      {"pool-in-thread", exit_thread_that_used_pool},
+      {"pool-before-thread", exit_thread_after_pool_use},
       {"threadless", copy_without_threads},
       {"fork", fork_after_start},
       {"budget", keep_to_budget},

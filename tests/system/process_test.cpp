@@ -21,6 +21,15 @@ TEST(Process, ExitsQuietlyWithWorkInFlight) {
   EXPECT_EQ(ended.out + ended.err, "");
 }
 
+// The driver can deadlock only on the first such exit in a process.
+TEST(Process, AThreadExitsWithItsStreamBusyOnceThePoolIsInUse) {
+  REQUIRE_GPU();
+  for (const char* name : {"pool-in-thread", "pool-before-thread"}) {
+    const outcome ended = scenario(name, "timeout -s KILL 30");
+    EXPECT_EQ(ended.status, 0) << name << ended.err;
+  }
+}
+
 TEST(Process, CopiesWhenNoThreadCanStart) {
   // A ring this small is touched by the caller alone, so no worker has started for it.
   const outcome ended = scenario("threadless", "FERRY_PINNED_LIMIT=8M");

@@ -4,9 +4,9 @@
 #include "backend/cuda/driver.hpp"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/locate.hpp"
+#include "backend/cuda/ordered_pool.hpp"
 #include "backend/cuda/properties.hpp"
 #include "backend/handles.hpp"
-#include "system/byte_size.hpp"
 
 #include <mutex>
 #include <optional>
@@ -14,9 +14,6 @@
 
 namespace ferry::detail {
 namespace {
-
-// What a stream-ordered pool keeps across a synchronization.
-constexpr std::uint64_t pool_retention = gib;
 
 unsigned flag_if(bool wanted, unsigned flag) { return wanted ? flag : 0; }
 
@@ -423,19 +420,7 @@ class cuda_backend final : public backend {
       state.pool_context = context;
     }
     if (state.pool == nullptr && create) {
-      cudaMemPoolProps wanted{};
-      wanted.allocType = cudaMemAllocationTypePinned;
-      wanted.location.type = cudaMemLocationTypeDevice;
-      wanted.location.id = device;
-      require(cudaMemPoolCreate(&state.pool, &wanted), "cudaMemPoolCreate");
-      std::uint64_t retention = pool_retention;
-      require(cudaMemPoolSetAttribute(state.pool, cudaMemPoolAttrReleaseThreshold, &retention),
-              "cudaMemPoolSetAttribute");
-      // Otherwise CUDA may make one stream wait for another, to reuse a block freed there.
-      int allowed = 0;
-      require(
-          cudaMemPoolSetAttribute(state.pool, cudaMemPoolReuseAllowInternalDependencies, &allowed),
-          "cudaMemPoolSetAttribute");
+      state.pool = create_ordered_pool(device);
     }
     return state.pool;
   }
