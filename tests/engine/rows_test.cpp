@@ -1,4 +1,5 @@
 #include "plan/describe.hpp"
+#include "plan/row_survey.hpp"
 #include "support/support.hpp"
 
 #include <ferry/ferry.hpp>
@@ -113,6 +114,27 @@ TEST(Rows, OneByteOfOverlapIsFoundAmongThousandsInNoOrder) {
                              sent.data() + static_cast<std::ptrdiff_t>(row) * length))
           << "seed " << seed;
     }
+  }
+}
+
+TEST(Rows, TheSurveyAloneClearsThousandsInNoOrder) {
+  constexpr std::ptrdiff_t count = 5000;
+  for (const std::ptrdiff_t length : {3, 4096, 32768, 70001}) {
+    // Never touched, so it takes no memory.
+    host_array<std::byte> memory(count * (length + 100));
+    std::vector<std::byte*> table;
+    for (std::ptrdiff_t row = 0; row < count; ++row) {
+      table.push_back(memory.data() + row * (length + std::min<std::ptrdiff_t>(length, 100)));
+    }
+    std::ranges::shuffle(table, std::mt19937(1));
+    const auto dst = rows(table.data(), count, length);
+    const auto apart = [&] {
+      return survey_rows(detail::holder_for<decltype(dst)>(dst).get(), detail::side::dst)
+          .rows_apart;
+    };
+    EXPECT_TRUE(apart()) << length;
+    table.back() = memory.data() + length - 1;
+    EXPECT_FALSE(apart()) << length;
   }
 }
 
