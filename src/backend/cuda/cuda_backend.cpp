@@ -1,6 +1,7 @@
 #include "backend/cuda/cuda_backend.hpp"
 
 #include "backend/cuda/call.hpp"
+#include "backend/cuda/callback_thread.hpp"
 #include "backend/cuda/driver.hpp"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/locate.hpp"
@@ -238,6 +239,11 @@ class cuda_backend final : public backend {
 
   void wait(cudaStream_t stream, cudaEvent_t event) override {
     require(cudaStreamWaitEvent(stream, event), "cudaStreamWaitEvent");
+    // The event may follow the use of another GPU's pool.
+    if (devices_.size() > 1 && is_default_stream(stream)) {
+      const int device = current_device();
+      state_of(device).callbacks.start(context_id(device));
+    }
   }
 
   cudaEvent_t create_event(bool timed) override {
@@ -407,6 +413,7 @@ class cuda_backend final : public backend {
     /// ferry's own, so that its retention and `trim` leave the program's default pool alone.
     cudaMemPool_t pool = nullptr;
     std::uint64_t pool_context = 0;
+    callback_thread callbacks;
   };
 
   device_state& state_of(int device) { return devices_.at(static_cast<std::size_t>(device)); }
@@ -414,6 +421,9 @@ class cuda_backend final : public backend {
   cudaMemPool_t pool_of(int device, bool create) {
     device_state& state = state_of(device);
     const std::uint64_t context = context_id(device);
+    if (create) {
+      state.callbacks.start(context);
+    }
     const std::scoped_lock lock(state.mutex);
     if (state.pool_context != context) {
       state.pool = nullptr;

@@ -4,7 +4,6 @@
 
 namespace ferry::detail {
 
-/// Makes a stream-ordered pool on `device`, which must be the current one.
 [[nodiscard]] cudaMemPool_t create_ordered_pool(int device);
 
 }  // namespace ferry::detail
