@@ -58,7 +58,7 @@ double take_sample(const contender& entrant, bool checked, result& outcome) {
   if (checked && !entrant.verify()) {
     outcome.verified = false;
   }
-  return taken.count();
+  return entrant.own_seconds ? entrant.own_seconds() : taken.count();
 }
 
 }  // namespace

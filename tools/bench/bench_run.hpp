@@ -32,6 +32,8 @@ struct contender {
   std::function<bool()> verify = {};
   /// Why it cannot run, if it cannot.
   std::string skipped = {};
+  /// What the last `run` took, for the one contender that is there to check the wall clock.
+  std::function<double()> own_seconds = {};
 };
 
 /// One run of a suite: its options, and the results so far.

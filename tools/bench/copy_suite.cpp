@@ -10,6 +10,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <memory>
 #include <numeric>
 #include <optional>
 
@@ -76,27 +77,37 @@ std::vector<contender> managed_downloads(endpoints ends, std::size_t bytes, int 
 }
 
 /// A bare loop on the GPU's own clock, which shows what timing by the wall clock costs.
-result pinned_by_events(bench_run& run, const workload& work, endpoints ends) {
-  constexpr int copies = 10;
-  const stream queue;
-  const contender bare = mover(
-      "", ends, pattern::dense(work.bytes),
-      [&](std::byte* src, std::byte* dst) { active_backend().copy(src, dst, work.bytes, queue); });
-  std::vector<double> samples;
-  for (int sample = 0; sample < 3; ++sample) {
-    std::array<event, 2> marks{event(), event()};
-    marks[0].record(queue);
+contender pinned_by_events(endpoints ends, std::size_t bytes) {
+  constexpr int copies = 3;
+  struct timer {
+    stream queue = stream();
+    event start = event();
+    event end = event();
+  };
+  const auto marks = std::make_shared<timer>();
+  const contender bare =
+      mover("", ends, pattern::dense(bytes), [=](std::byte* src, std::byte* dst) {
+        active_backend().copy(src, dst, bytes, marks->queue);
+      });
+  const auto loop = [=] {
+    marks->start.record(marks->queue);
     for (int turn = 0; turn < copies; ++turn) {
       bare.prepare(false);
       bare.run();
     }
-    marks[1].record(queue);
-    samples.push_back(marks[1].since(marks[0]).count() / copies);
-  }
-  bare.prepare(true);
-  bare.run();
-  queue.synchronize();
-  return run.record("pinned-by-events", work, samples, bare.verify());
+    marks->end.record(marks->queue);
+    marks->queue.synchronize();
+  };
+  // Spoiling the destination within the loop would be timed.
+  const auto verify = [=] {
+    bare.prepare(true);
+    bare.run();
+    marks->queue.synchronize();
+    return bare.verify();
+  };
+  return {.name = "pinned-by-events", .run = loop, .verify = verify, .own_seconds = [=] {
+            return marks->end.since(marks->start).count() / copies;
+          }};
 }
 
 void print_direction(const std::vector<result>& race, int repeat) {
@@ -110,9 +121,7 @@ void print_direction(const std::vector<result>& race, int repeat) {
     }
     rows.push_back(
         {each.name,
-         each.samples.size() == pinned.samples.size()
-             ? format_figure(std::accumulate(each.samples.begin(), each.samples.end(), 0.0) * 1e3)
-             : "-",
+         format_figure(std::accumulate(each.samples.begin(), each.samples.end(), 0.0) * 1e3),
          format_result(each),
          fmt::format("{:.0f}%", 100 * pinned.median_sample() / each.median_sample())});
   }
@@ -142,6 +151,7 @@ void measure_copy(bench_run& run) {
     std::vector<contender> cases{
         cuda_mover("pageable", crossing(up, pageable, device), bytes),
         cuda_mover("pinned", crossing(up, pinned, device), bytes),
+        pinned_by_events(crossing(up, pinned, device), bytes),
         cuda_mover("write-combined", crossing(up, combined, device), bytes),
         mover("mapped", crossing(up, pinned, device), pattern::dense(bytes),
               [bytes](std::byte* src, std::byte* dst) {
@@ -161,10 +171,7 @@ void measure_copy(bench_run& run) {
       }
     }
     cases.push_back(ferry_mover("ferry", crossing(up, pageable, device), bytes));
-    const workload work{"cold", direction_name(up), bytes};
-    std::vector<result> race = run.race(work, cases, repeat);
-    race.insert(race.begin() + 2, pinned_by_events(run, work, crossing(up, pinned, device)));
-    print_direction(race, repeat);
+    print_direction(run.race({"cold", direction_name(up), bytes}, cases, repeat), repeat);
   }
 }
 
