@@ -37,24 +37,6 @@ def require(right: Any) -> None:
         sys.exit("A copy gave wrong bytes.")
 
 
-def train(torch: Any, times: Times) -> None:
-    layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True, device="cuda")
-    model = torch.nn.TransformerEncoder(layer, 4)
-    optimiser = torch.optim.AdamW(model.parameters())
-    batches = torch.randn(8, 32, 128, 512)
-
-    def train_step(batch: Any) -> Any:
-        on_gpu = batch.cuda()
-        optimiser.zero_grad()
-        loss = (model(on_gpu) - on_gpu).square().mean()
-        loss.backward()
-        optimiser.step()
-        return loss.item()
-
-    for _ in range(15):
-        timed(times, "8 training steps", lambda: [train_step(batch) for batch in batches])
-
-
 def with_torch(times: Times) -> None:
     import torch
 
@@ -81,7 +63,6 @@ def with_torch(times: Times) -> None:
         timed(times, 'model.to("cuda"), 1.2 GB', lambda: upload(model))
     for parameter, on_host in weights:
         require(int(parameter.view(torch.int32).sum()) == int(on_host.view(torch.int32).sum()))
-    train(torch, times)
 
 
 def with_others(times: Times) -> None:
@@ -122,15 +103,12 @@ def measure_frameworks(trace: pathlib.Path) -> None:
     alone, helped = times_of("torch"), times_of("torch", "ferry", "run")
     print_speed_ups(alone, helped)
     print_speed_ups(times_of("others"), times_of("others", "ferry", "run", "--stats"))
-    steps = "8 training steps"
-    traced = times_of("torch", "ferry", "trace", "--json", str(trace))
-    print("Alone and under ferry trace")
-    print_speed_ups({steps: alone[steps]}, traced)
-    saved = sum(sum(alone[name]) - sum(helped[name]) for name in alone if name != steps)
+    times_of("torch", "ferry", "trace", "--json", str(trace))
+    saved = sum(sum(alone[name]) - sum(helped[name]) for name in alone)
     predicted = sum(
         each["saving"]
         for each in json.loads(trace.read_text())["trace"]["findings"]
-        if each["id"] == "pageable-copies" and "train" not in each["site"]
+        if each["id"] == "pageable-copies"
     )
     print(f"The trace predicted a saving of {predicted:.2f} s, and ferry run saved {saved:.2f} s.")
 
