@@ -49,7 +49,8 @@ def trainer(launcher: list[str]) -> Iterator[Callable[[], float]]:
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
 
         def sample() -> float:
-            assert child.stdin and child.stdout
+            assert child.stdin
+            assert child.stdout
             child.stdin.write(b"\n")
             return float(child.stdout.readline() or sys.exit("A training process ended early."))
 
