@@ -97,6 +97,7 @@ TEST(Rows, OneByteOfOverlapIsFoundAmongThousandsInNoOrder) {
     const bytes sent = random_bytes(static_cast<std::size_t>(count * length), seed);
     bytes memory(static_cast<std::size_t>(count * pitch));
     std::vector<std::byte*> table;
+    table.reserve(count);
     for (std::ptrdiff_t row = 0; row < count; ++row) {
       table.push_back(memory.data() + row * pitch);
     }
@@ -123,6 +124,7 @@ TEST(Rows, TheSurveyAloneClearsThousandsInNoOrder) {
     // Never touched, so it takes no memory.
     host_array<std::byte> memory(count * (length + 100));
     std::vector<std::byte*> table;
+    table.reserve(count);
     for (std::ptrdiff_t row = 0; row < count; ++row) {
       table.push_back(memory.data() + row * (length + std::min<std::ptrdiff_t>(length, 100)));
     }
