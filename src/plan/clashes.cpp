@@ -1,5 +1,6 @@
 #include "plan/clashes.hpp"
 
+#include "plan/dealing.hpp"
 #include "plan/interval.hpp"
 #include "plan/overlap.hpp"
 
@@ -8,7 +9,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -84,30 +84,20 @@ std::optional<clash> sweep(std::vector<claim> claims) {
   return std::nullopt;
 }
 
-/// Whether the destinations' hulls, all within `writes`, are apart. None is under `shortest`.
-bool hulls_apart(piece_range pieces, interval writes, std::uintptr_t shortest) {
-  // No two can start in one cell of this size, so dealing them into cells sorts them.
-  constexpr std::size_t most_cells_per_piece = 16;
-  const int shift = std::countr_zero(std::bit_floor(shortest));
-  const std::size_t cells = ((writes.end - writes.begin) >> shift) + 1;
-  const auto count = static_cast<std::size_t>(pieces.size());
-  std::vector<interval> sorted;
-  if (cells / most_cells_per_piece <= count) {
-    sorted.resize(cells);
+/// Whether the destinations' hulls, which `writes` sums up, are apart.
+bool hulls_apart(piece_range pieces, interval_census writes) {
+  const auto for_each = [&](auto&& visit) {
     for (const piece part : pieces) {
-      const interval written = hull_of(part, side::dst);
-      if (std::exchange(sorted[(written.begin - writes.begin) >> shift], written).end != 0) {
-        return false;
-      }
+      visit(hull_of(part, side::dst));
     }
-  } else {
-    sorted.reserve(count);
-    for (const piece part : pieces) {
-      sorted.push_back(hull_of(part, side::dst));
-    }
-    std::ranges::sort(sorted, {}, &interval::begin);
+  };
+  if (const std::optional<bool> apart = apart_when_dealt(writes, for_each)) {
+    return *apart;
   }
-  return all_apart(sorted);
+  std::vector<interval> hulls;
+  hulls.reserve(writes.count);
+  for_each([&](interval written) { hulls.push_back(written); });
+  return apart_when_sorted(hulls);
 }
 
 /// The claims of `pieces`, where each of `groups` stands in for its own.
@@ -158,17 +148,20 @@ bool plainly_apart(piece_range pieces) {
   interval writes;
   bool ascending = true;
   std::uintptr_t shortest = std::numeric_limits<std::uintptr_t>::max();
+  std::uintptr_t longest = 0;
   for (const piece part : pieces) {
     const interval written = hull_of(part, side::dst);
     ascending = ascending && written.begin >= writes.end;
     shortest = std::min(shortest, written.end - written.begin);
+    longest = std::max(longest, written.end - written.begin);
     writes.include(written);
     reads.include(hull_of(part, side::src));
   }
+  const auto count = static_cast<std::size_t>(pieces.size());
   // Rows from several heaps may lie on both sides of the other array.
   return (!reads.meets(writes) || all_miss(pieces, side::src, writes) ||
           all_miss(pieces, side::dst, reads)) &&
-         (ascending || hulls_apart(pieces, writes, shortest));
+         (ascending || hulls_apart(pieces, {count, writes, shortest, longest}));
 }
 
 void require_no_clash(const piece& part) {

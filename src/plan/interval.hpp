@@ -46,16 +46,10 @@ struct interval {
           reinterpret_cast<std::uintptr_t>(base + touched.high)};
 }
 
-/// Whether no two meet. They must ascend, but for empty ones, which may stand anywhere.
-[[nodiscard]] inline bool all_apart(std::span<const interval> ascending) {
-  std::uintptr_t reached = 0;
-  for (const interval each : ascending) {
-    if (each.begin < reached) {
-      return false;
-    }
-    reached = std::max(reached, each.end);
-  }
-  return true;
+/// Whether no two meet. None may be empty. It sorts them.
+[[nodiscard]] inline bool apart_when_sorted(std::span<interval> all) {
+  std::ranges::sort(all, {}, &interval::begin);
+  return std::ranges::adjacent_find(all, &interval::meets) == all.end();
 }
 
 }  // namespace ferry::detail

@@ -1,5 +1,7 @@
 #include "plan/row_survey.hpp"
 
+#include "plan/dealing.hpp"
+
 #include <ferry/error.hpp>
 
 #include <fmt/core.h>
@@ -18,9 +20,6 @@ namespace {
 constexpr std::size_t most_stretches = 4096;
 constexpr std::size_t most_samples = 65536;
 constexpr std::size_t most_frames_seen = 2048;
-
-constexpr std::uintptr_t largest_cell = 32768;
-constexpr std::size_t most_cells_per_row = 32;
 
 /// What an allocator may put between two blocks.
 constexpr std::uintptr_t allocator_gap = 64;
@@ -96,8 +95,7 @@ class spacing {
     const auto length = static_cast<std::ptrdiff_t>(row_bytes_);
     found.rows_apart = least_step_ >= length || most_step_ <= -length;
     if (!found.rows_apart && stretches_.size() <= most_stretches) {
-      std::ranges::sort(stretches_, {}, &interval::begin);
-      found.rows_apart = all_apart(stretches_);
+      found.rows_apart = apart_when_sorted(stretches_);
     }
   }
 
@@ -137,31 +135,15 @@ void for_each_row(const operand& table, std::ptrdiff_t first, Visit&& visit) {
 }
 
 /// Whether rows in no order, all within `hull`, are apart. False proves nothing.
-///
-/// No two can start in one cell of up to a row's size, so dealing them into cells sorts them. Rows
-/// have one length, so a cell needs only an offset, and many cells fit in the cache.
-bool apart_when_dealt(const operand& table, std::uintptr_t row_bytes, interval hull) {
-  const int shift = std::countr_zero(std::bit_floor(std::min(row_bytes, largest_cell)));
-  const std::size_t count = ((hull.end - hull.begin) >> shift) + 1;
-  if (count / most_cells_per_row > static_cast<std::size_t>(table.elements.extents[0])) {
-    return false;
-  }
-  // One more than the offset of the row that starts in each.
-  std::vector<std::uint16_t> cells(count);
-  bool apart = true;
-  for_each_row(table, 0, [&](row_span row, std::ptrdiff_t /*index*/) {
-    const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(row.data) - hull.begin;
-    const auto mark = static_cast<std::uint16_t>(offset - (offset >> shift << shift) + 1);
-    apart &= offset >> shift < count && std::exchange(cells[offset >> shift], mark) == 0;
-  });
-  std::uintptr_t reached = 0;
-  for (std::size_t cell = 0; cell < count; ++cell) {
-    if (cells[cell] != 0) {
-      const std::uintptr_t offset = (cell << shift) + cells[cell] - 1;
-      apart &= offset >= std::exchange(reached, offset + row_bytes);
-    }
-  }
-  return apart;
+bool shuffled_rows_apart(const operand& table, std::uintptr_t row_bytes, interval hull) {
+  const auto count = static_cast<std::size_t>(table.elements.extents[0]);
+  const auto for_each = [&](auto&& visit) {
+    for_each_row(table, 0, [&](row_span row, std::ptrdiff_t /*index*/) {
+      const auto address = reinterpret_cast<std::uintptr_t>(row.data);
+      visit(interval{address, address + row_bytes});
+    });
+  };
+  return apart_when_dealt({count, hull, row_bytes, row_bytes}, for_each).value_or(false);
 }
 
 }  // namespace
@@ -190,7 +172,7 @@ row_survey survey_rows(const operand& table, side which) {
   for_each_row(table, 1, [&](row_span row, std::ptrdiff_t index) { all.add(take(row, index)); });
   all.finish(found);
   if (which == side::dst && !found.rows_apart && row_bytes != 0) {
-    found.rows_apart = apart_when_dealt(table, row_bytes, found.where.hull);
+    found.rows_apart = shuffled_rows_apart(table, row_bytes, found.where.hull);
   }
   found.holds_table = holds_table;
   found.where.samples = frames.finish();

@@ -1,4 +1,5 @@
 #include "plan/clashes.hpp"
+#include "plan/dealing.hpp"
 #include "plan/overlap.hpp"
 #include "plan/route.hpp"
 #include "support/support.hpp"
@@ -110,6 +111,37 @@ TEST(Overlap, DecidesHugeInterleavedSlices) {
   const shape form = rows_of(4, {std::ptrdiff_t{1} << 32, 16, 24});
   const piece both{memory.data(), memory.data() + 4, form.bytes(), &form};
   EXPECT_EQ(find_overlap({&both, side::src}, {&both, side::dst}), overlap::no);
+}
+
+TEST(Clashes, DealingAndSortingMatchEveryPair) {
+  std::mt19937_64 random(1);
+  int cleared = 0;
+  for (int turn = 0; turn < 2000; ++turn) {
+    const std::ptrdiff_t least = one_of(random, std::array{1, 3, 64, 32768, 70001});
+    const std::ptrdiff_t most = turn % 2 == 0 ? least : 3 * least;
+    std::vector<interval> all(static_cast<std::size_t>(between(random, 2, 8)));
+    interval_census census{all.size(), {}, UINTPTR_MAX, 0};
+    std::uintptr_t reached = 1'000'000;
+    for (interval& each : all) {
+      const auto length = static_cast<std::uintptr_t>(between(random, least, most));
+      each.begin = reached + one_of(random, std::array<std::ptrdiff_t, 5>{-1, 0, 0, 1, least});
+      each.end = reached = each.begin + length;
+      census.hull.include(each);
+      census.shortest = std::min(census.shortest, length);
+      census.longest = std::max(census.longest, length);
+    }
+    std::ranges::shuffle(all, random);
+    const bool apart = std::ranges::all_of(all, [&](interval each) {
+      return std::ranges::count_if(all, [&](interval other) { return each.meets(other); }) == 1;
+    });
+    ASSERT_EQ(apart_when_dealt(census, [&](auto visit) { std::ranges::for_each(all, visit); }),
+              apart)
+        << "turn " << turn;
+    ASSERT_EQ(apart_when_sorted(all), apart) << "turn " << turn;
+    cleared += apart ? 1 : 0;
+  }
+  EXPECT_GT(cleared, 500);
+  EXPECT_LT(cleared, 1500);
 }
 
 TEST(Clashes, BatchesMatchBruteForce) {
