@@ -1,6 +1,8 @@
 #include "engine/staging.hpp"
 
+#include "engine/cpu_copy.hpp"
 #include "engine/lane.hpp"
+#include "engine/slack.hpp"
 #include "engine/tuning.hpp"
 #include "memory/staging_ring.hpp"
 #include "memory/workers.hpp"
@@ -32,6 +34,18 @@ bool packs_into_cache(direction way, std::ptrdiff_t bytes, int threads) {
   const tuning& limits = current_tuning();
   return way == direction::up && bytes >= limits.smallest_cached_upload &&
          threads >= limits.fewest_threads_for_cached_upload;
+}
+
+/// Packs with streaming stores for an end that has none, at the cost of a second pass. Inlined, it
+/// would add its scratch to the stack of every copy.
+[[gnu::noinline]] void restream(const host_end& host, byte_range range, std::byte* wire) {
+  constexpr std::ptrdiff_t scratch_bytes = 64 * kib;
+  alignas(64) std::byte scratch[scratch_bytes];
+  for (std::ptrdiff_t done = 0; done < range.count; done += scratch_bytes) {
+    const std::ptrdiff_t count = std::min(scratch_bytes, range.count - done);
+    host.move({range.first + done, count}, scratch, stores::cached);
+    copy_piece({scratch, wire + done, count}, stores::streaming);
+  }
 }
 
 /// One range of the wire on its way through one window.
@@ -74,10 +88,14 @@ class passage {
       queue.release(way_ == direction::up ? std::min(tasks_, crossed_ + slots_) : crossed_);
       while (send_run()) {
       }
-      if (shared.work() || moved_ + sent_ + crossed_ != before) {
+      const bool progressed = shared.work() || moved_ + sent_ + crossed_ != before;
+      if (progressed) {
         wait.reset();
       } else {
         wait.pause();
+      }
+      if (may_restream_) {
+        note_slack(progressed);
       }
     }
     lane_.mark_idle();
@@ -111,7 +129,11 @@ class passage {
   }
 
   void move_on_cpu(std::size_t task) {
-    host_.move(bytes_of(task, 1), slot_of(task), stores_for(task));
+    if (restreams_.load(std::memory_order_relaxed)) {
+      restream(host_, bytes_of(task, 1), slot_of(task));
+    } else {
+      host_.move(bytes_of(task, 1), slot_of(task), stores_for(task));
+    }
     store_fence();
     moved_in_slot_[task % slots_].store(task + 1, std::memory_order_release);
   }
@@ -120,6 +142,16 @@ class passage {
     while (moved_ < tasks_ &&
            moved_in_slot_[moved_ % slots_].load(std::memory_order_acquire) == moved_ + 1) {
       ++moved_;
+    }
+  }
+
+  /// The change is for good, since a mix of both ways is slower than either.
+  void note_slack(bool progressed) {
+    const bool waited_for_link = !progressed && moved_ - crossed_ > slots_ / 2;
+    slack_.note(crossed_ / slots_, waited_for_link, slack_meter::clock::now());
+    if (slack_.has_time_to_spare()) {
+      restreams_.store(true, std::memory_order_relaxed);
+      may_restream_ = false;
     }
   }
 
@@ -201,6 +233,7 @@ class passage {
 
   /// One more than the last task whose CPU half has ended in each slot.
   std::vector<std::atomic<std::size_t>> moved_in_slot_;
+  std::atomic<bool> restreams_ = false;
 
   // The rest is the caller's alone. Every task below each count has got that far.
   alignas(64) std::size_t moved_ = 0;
@@ -210,6 +243,8 @@ class passage {
   std::size_t runs_crossed_ = 0;
   std::array<std::size_t, lane::event_count> run_ends_{};
   lane lane_;
+  bool may_restream_ = way_ == direction::up && !host_.chooses_stores() && streams_stores();
+  slack_meter slack_{limits_.slack_to_restream, slack_meter::clock::now()};
 };
 
 }  // namespace

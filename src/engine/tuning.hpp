@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/slack.hpp"
 #include "plan/route.hpp"
 #include "system/byte_size.hpp"
 #include "system/settings.hpp"
@@ -51,6 +52,10 @@ struct tuning {
   std::ptrdiff_t demoted_window = static_cast<std::ptrdiff_t>(
       std::clamp(std::bit_floor(shared_cache_bytes() / 8), 8 * mib, 32 * mib));
   std::ptrdiff_t largest_demoted_task = 64 * kib;
+  /// A read from a file and a conversion store into the worker's own cache, and DMA from there can
+  /// fall to a third of the link's speed. Streaming the bytes on takes a third more CPU time, so
+  /// an upload starts to once the link has kept it waiting this much, in laps of its window.
+  slack_limits slack_to_restream{.share = 0.25, .laps = 2};
   /// A smaller destination may well be read from the cache next.
   std::ptrdiff_t smallest_streamed_destination = 1 * mib;
   std::ptrdiff_t smallest_prefaulted = 8 * mib;

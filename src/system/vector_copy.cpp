@@ -121,6 +121,8 @@ std::span<const vector_unit> vector_units() noexcept {
 #endif
 }
 
+bool streams_stores() noexcept { return vector_units().front().copy != copy_portable; }
+
 bool demotes_stores() noexcept {
 #ifdef __x86_64__
   // Asked once, since CPUID traps in a virtual machine.

@@ -10,6 +10,9 @@ namespace ferry::detail {
 /// is told of them. Demoted ones are cached, and soon pushed on to the cache that all cores share.
 enum class stores : unsigned char { cached, demoted, streaming };
 
+/// Whether streaming stores differ from cached ones on this CPU.
+[[nodiscard]] bool streams_stores() noexcept;
+
 /// Whether demoted stores differ from cached ones on this CPU.
 [[nodiscard]] bool demotes_stores() noexcept;
 

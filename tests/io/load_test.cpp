@@ -22,6 +22,9 @@ std::vector<T> counting(std::size_t count) {
   return values;
 }
 
+/// Lasts until the `small_engine` in scope ends.
+void restream_at_once() { detail::current_tuning().slack_to_restream = {}; }
+
 class Files : public testing::Test {
  protected:
   std::string put(const std::string& name, const std::string& contents) const {
@@ -53,6 +56,9 @@ TEST_F(Files, RandomSlicesMatchANaiveLoopInEveryMemory) {
       ferry::open(put("a", npy_file(npy_dict("<i4", "(9, 70, 1100)"), raw(values)))).get<int, 3>();
   std::mt19937_64 random(1);
   for (int round = 0; round < 60; ++round) {
+    if (round == 30) {
+      restream_at_once();
+    }
     auto part = stored;
     view<const int, 3> reference(values.data(), whole);
     for (int axis = 0; axis < 3; ++axis) {
@@ -78,6 +84,28 @@ TEST_F(Files, RandomSlicesMatchANaiveLoopInEveryMemory) {
     copy(part, view<int, 3>(reinterpret_cast<int*>(dst.data()), part.extents()));
     ASSERT_TRUE(same(dst.contents(), std::as_bytes(std::span(expected)))) << "round " << round;
   }
+}
+
+TEST_F(Files, RestreamedTasksOfSeveralPassesKeepEveryValue) {
+  const small_engine restores_the_tuning;
+  detail::current_tuning() = {.smallest_task = 128 * kib, .upload_window = 256 * kib};
+  restream_at_once();
+  constexpr std::size_t count = 600'001;
+  save(folder / "a", {{"x", counting<float>(count)}});
+  const file model = ferry::open(folder / "a");
+
+  device_array<float> plain(count);
+  copy(model.get<float, 1>("x"), plain);
+  EXPECT_TRUE(peek_values(plain.data(), count) == counting<float>(count));
+  device_array<double> widened(count);
+  copy(model.converted<double, 1>("x"), widened);
+  EXPECT_TRUE(peek_values(widened.data(), count) == counting<double>(count));
+
+  std::vector<double> thirds(count / 3);
+  std::ranges::generate(thirds, [next = -2.0]() mutable { return next += 3; });
+  device_array<double> sliced(thirds.size());
+  copy(model.converted<double, 1>("x").slice(0, 1, count - 1, 3), sliced);
+  EXPECT_TRUE(peek_values(sliced.data(), thirds.size()) == thirds);
 }
 
 TEST_F(Files, ARawRangeFillsRowsAndJoinsABatchThatOutlivesIt) {
