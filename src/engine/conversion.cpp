@@ -1,5 +1,6 @@
 #include "engine/conversion.hpp"
 
+#include "engine/cpu_copy.hpp"
 #include "plan/dtypes.hpp"
 #include "system/byte_size.hpp"
 
@@ -157,8 +158,9 @@ class converting_end final : public host_end {
         wire_bytes_(facts_of(reads_ ? change.to : change.from).bytes) {}
 
   [[nodiscard]] int most_threads() const noexcept override { return inner_->most_threads(); }
+  [[nodiscard]] bool chooses_stores() const noexcept override { return reads_; }
 
-  void move(byte_range range, std::byte* wire, stores /*kind*/) const override {
+  void move(byte_range range, std::byte* wire, stores kind) const override {
     // Small enough for the stack and the cache, and large enough for a read from a file.
     constexpr std::ptrdiff_t scratch_bytes = 64 * kib;
     alignas(64) std::byte scratch[scratch_bytes];
@@ -169,7 +171,7 @@ class converting_end final : public host_end {
                                    count * inner_bytes_};
       if (reads_) {
         inner_->move(inner_range, scratch, stores::cached);
-        change_.apply(scratch, wire + done * wire_bytes_, static_cast<std::size_t>(count));
+        convert_into(scratch, wire + done * wire_bytes_, count, kind);
       } else {
         change_.apply(wire + done * wire_bytes_, scratch, static_cast<std::size_t>(count));
         inner_->move(inner_range, scratch, stores::cached);
@@ -178,6 +180,22 @@ class converting_end final : public host_end {
   }
 
  private:
+  /// A second pass through the first-level cache costs less than ordinary stores to memory do.
+  void convert_into(std::byte* src, std::byte* dst, std::ptrdiff_t count, stores kind) const {
+    if (kind == stores::cached || !streams_stores()) {
+      change_.apply(src, dst, static_cast<std::size_t>(count));
+      return;
+    }
+    constexpr std::ptrdiff_t converted_bytes = 16 * kib;
+    alignas(64) std::byte converted[converted_bytes];
+    const std::ptrdiff_t most = converted_bytes / wire_bytes_;
+    for (std::ptrdiff_t done = 0; done < count; done += most) {
+      const std::ptrdiff_t now = std::min(most, count - done);
+      change_.apply(src + done * inner_bytes_, converted, static_cast<std::size_t>(now));
+      copy_piece({converted, dst + done * wire_bytes_, now * wire_bytes_}, kind);
+    }
+  }
+
   std::unique_ptr<host_end> inner_;
   bool reads_;
   conversion change_;

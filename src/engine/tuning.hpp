@@ -52,10 +52,10 @@ struct tuning {
   std::ptrdiff_t demoted_window = static_cast<std::ptrdiff_t>(
       std::clamp(std::bit_floor(shared_cache_bytes() / 8), 8 * mib, 32 * mib));
   std::ptrdiff_t largest_demoted_task = 64 * kib;
-  /// A read from a file and a conversion store into the worker's own cache, and DMA from there can
-  /// fall to a third of the link's speed. Streaming the bytes on takes a third more CPU time, so
-  /// an upload starts to once the link has kept it waiting this much, in laps of its window.
-  slack_limits slack_to_restream{.share = 0.25, .laps = 2};
+  /// A read from a file stores into the worker's own cache, and on some hosts DMA from there falls
+  /// to a third of the link's speed. Streaming the bytes on takes a third more CPU time, so it
+  /// breaks even at a share of a quarter. A lap is one pass through the window.
+  slack_limits slack_to_restream{.share = 0.4, .laps = 3};
   /// A smaller destination may well be read from the cache next.
   std::ptrdiff_t smallest_streamed_destination = 1 * mib;
   std::ptrdiff_t smallest_prefaulted = 8 * mib;

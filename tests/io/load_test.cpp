@@ -86,7 +86,7 @@ TEST_F(Files, RandomSlicesMatchANaiveLoopInEveryMemory) {
   }
 }
 
-TEST_F(Files, RestreamedTasksOfSeveralPassesKeepEveryValue) {
+TEST_F(Files, StreamingInSeveralPassesKeepsEveryValue) {
   const small_engine restores_the_tuning;
   detail::current_tuning() = {.smallest_task = 128 * kib, .upload_window = 256 * kib};
   restream_at_once();
@@ -101,10 +101,14 @@ TEST_F(Files, RestreamedTasksOfSeveralPassesKeepEveryValue) {
   copy(model.converted<double, 1>("x"), widened);
   EXPECT_TRUE(peek_values(widened.data(), count) == counting<double>(count));
 
-  std::vector<double> thirds(count / 3);
-  std::ranges::generate(thirds, [next = -2.0]() mutable { return next += 3; });
-  device_array<double> sliced(thirds.size());
-  copy(model.converted<double, 1>("x").slice(0, 1, count - 1, 3), sliced);
+  std::vector<double> on_host(count);
+  copy(model.converted<double, 1>("x"), on_host);
+  EXPECT_TRUE(on_host == counting<double>(count));
+
+  std::vector<float> thirds(count / 3);
+  std::ranges::generate(thirds, [next = -2.0F]() mutable { return next += 3; });
+  device_array<float> sliced(thirds.size());
+  copy(model.get<float, 1>("x").slice(0, 1, count - 1, 3), sliced);
   EXPECT_TRUE(peek_values(sliced.data(), thirds.size()) == thirds);
 }
 
