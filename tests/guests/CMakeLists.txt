@@ -10,10 +10,14 @@ set_target_properties(stand_in_driver PROPERTIES
 file(MAKE_DIRECTORY ${folder})
 file(CREATE_LINK libcuda.so.1 ${folder}/libcupti.so.${CUDAToolkit_VERSION_MAJOR} SYMBOLIC)
 
-add_executable(driver_guest driver_guest.cpp waste.cpp)
+add_library(plug_in MODULE plug_in.cpp)
+target_link_libraries(plug_in PRIVATE ${CMAKE_DL_LIBS})
+
+add_executable(driver_guest driver_guest.cpp races.cpp waste.cpp)
+add_dependencies(driver_guest plug_in)
 target_link_libraries(driver_guest PRIVATE stand_in_driver CUDA::toolkit Threads::Threads ${CMAKE_DL_LIBS})
 # The library path then chooses between the stand-in and the real driver.
-set_target_properties(driver_guest PROPERTIES SKIP_BUILD_RPATH ON)
+set_target_properties(driver_guest PROPERTIES SKIP_BUILD_RPATH ON ENABLE_EXPORTS ON)
 target_compile_options(driver_guest PRIVATE -g1)
 
 add_executable(runtime_guest runtime_guest.cpp)

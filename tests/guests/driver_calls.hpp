@@ -32,4 +32,8 @@ Request rows_between(bytes& host, CUdeviceptr gpu, bool up, std::size_t width,
 void wasteful_calls();
 void wasteful_allocations();
 
+void copy_in_a_constructor();
+void copy_while_cancelled();
+void hand_over_a_pinned_block();
+
 }  // namespace guest

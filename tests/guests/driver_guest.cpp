@@ -366,6 +366,9 @@ int run(int count, char** words) {
                     {"parent", [] { note("has a parent", getppid() > 0); }},
                     {"waste", started(wasteful_calls)},
                     {"allocations", started(wasteful_allocations)},
+                    {"constructor", started(copy_in_a_constructor)},
+                    {"cancelled", started(copy_while_cancelled)},
+                    {"handover", started(hand_over_a_pinned_block)},
                     {"die", [] { _exit(3); }}},
                    count, words);
 }

@@ -1,11 +1,12 @@
 // The part of CUPTI that `ferry trace` uses, in the stand-in driver's own library.
 #include "guests/stand_in_profiler.hpp"
 
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <mutex>
 #include <set>
+#include <thread>
 
 namespace {
 
@@ -13,15 +14,15 @@ CUpti_CallbackFunc subscriber = nullptr;
 CUpti_BuffersCallbackRequestFunc request_buffer = nullptr;
 CUpti_BuffersCallbackCompleteFunc complete_buffer = nullptr;
 std::set<CUpti_CallbackId> enabled;
-std::mutex one_call;
-std::uint32_t last_correlation = 0;
+std::atomic<std::uint32_t> last_correlation = 0;
 
 std::uint64_t now() {
   return static_cast<std::uint64_t>(
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
 }
 
-void report_upload(const cuMemcpyHtoD_v2_params& call, std::uint64_t start) {
+void report_upload(const cuMemcpyHtoD_v2_params& call, std::uint64_t start,
+                   std::uint32_t correlation) {
   std::uint8_t* buffer = nullptr;
   std::size_t bytes = 0;
   std::size_t most_records = 0;
@@ -32,7 +33,7 @@ void report_upload(const cuMemcpyHtoD_v2_params& call, std::uint64_t start) {
   record.bytes = call.ByteCount;
   record.start = start;
   record.end = now();
-  record.correlationId = last_correlation;
+  record.correlationId = correlation;
   std::memcpy(buffer, &record, sizeof record);
   complete_buffer(nullptr, 0, buffer, bytes, sizeof record);
 }
@@ -44,7 +45,6 @@ CUresult ferry::test::profiled(CUpti_CallbackId id, const void* parameters,
   if (!enabled.contains(id)) {
     return call();
   }
-  const std::scoped_lock lock(one_call);
   CUresult status = CUDA_SUCCESS;
   CUpti_CallbackData data{};
   data.functionParams = parameters;
@@ -55,7 +55,12 @@ CUresult ferry::test::profiled(CUpti_CallbackId id, const void* parameters,
   const std::uint64_t start = now();
   status = call();
   if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyHtoD_v2) {
-    report_upload(*static_cast<const cuMemcpyHtoD_v2_params*>(parameters), start);
+    report_upload(*static_cast<const cuMemcpyHtoD_v2_params*>(parameters), start,
+                  data.correlationId);
+  }
+  if (id == CUPTI_DRIVER_TRACE_CBID_cuMemHostUnregister &&
+      std::getenv("STAND_IN_UNPINS_SLOWLY") != nullptr) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
   }
   data.callbackSite = CUPTI_API_EXIT;
   subscriber(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
 from command import BUILD, ON_GPU
 
 GUESTS = BUILD / "tests/guests"
 DRIVER_GUEST = GUESTS / "driver_guest"
 DRIVER = {"FERRY_THREADS": "3"} | ({} if ON_GPU else {"LD_LIBRARY_PATH": str(GUESTS / "stand-in")})
+LAUNCHERS = [["run", "--"], ["run", "--stats"], ["trace", "--"]]
+each_launcher = pytest.mark.parametrize("launcher", LAUNCHERS, ids=" ".join)
 
 
 def tally(stats):

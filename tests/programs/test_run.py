@@ -1,17 +1,10 @@
-import os
 import pathlib
 import shutil
-import signal
-import subprocess
 import sys
-import time
 
 import pytest
 from command import BUILD, FERRY, NO_GPU, ferry, on_gpu, on_host, run
-from guests import DRIVER, DRIVER_GUEST, GUESTS, accelerated, tally
-
-LAUNCHERS = [["run", "--"], ["run", "--stats"], ["trace", "--"]]
-each_launcher = pytest.mark.parametrize("launcher", LAUNCHERS, ids=" ".join)
+from guests import DRIVER, DRIVER_GUEST, GUESTS, accelerated, each_launcher, tally
 
 
 def unnoticed(*command, env=DRIVER):
@@ -42,6 +35,17 @@ def test_a_driver_program_cannot_tell(scenario, copies, passed_on):
     stats = unnoticed(DRIVER_GUEST, scenario)
     assert accelerated(stats) == copies, stats
     assert passed_on is None or f"passed on: {passed_on}" in tally(stats)
+
+
+@on_host
+def test_a_constructor_may_copy_while_another_thread_starts_the_engine():
+    launcher = ["timeout", "20", FERRY, "run", "--stats"]
+    assert accelerated(run(*launcher, DRIVER_GUEST, "constructor", env=DRIVER).stderr) >= 1
+
+
+@on_host
+def test_a_cancelled_thread_ends_after_its_copy():
+    assert accelerated(ferry("run", "--stats", DRIVER_GUEST, "cancelled", env=DRIVER).stderr) == 1
 
 
 @on_gpu
@@ -106,43 +110,6 @@ def test_arguments_streams_and_status_pass_through(launcher):
     ended = ferry(*launcher, *words, input="in", env=NO_GPU, check=False)
     assert (ended.returncode, ended.stdout) == (7, "[][a b][--stats][--][--help]in")
     assert ended.stderr.startswith("oops\n")
-
-
-@each_launcher
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_signals_pass_through(launcher, sent, tmp_path):
-    program = f"""
-import os, signal
-signal.pthread_sigmask(signal.SIG_BLOCK, [{sent}])
-print("ready", flush=True)
-print(signal.sigwait([{sent}]).name, flush=True)
-os.kill(os.getpid(), signal.SIGKILL)
-"""
-    words = [FERRY, *launcher, sys.executable, "-c", program]
-    env = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=env) as process:
-        assert process.stdout.readline() == "ready\n"
-        process.send_signal(sent)
-        assert process.stdout.read() == sent.name + "\n"
-    assert process.returncode == -signal.SIGKILL
-    assert not list(tmp_path.iterdir())
-
-
-@each_launcher
-def test_a_signal_to_the_group_arrives_once_and_a_closed_output_ends(launcher):
-    program = """
-import os, signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-os.close(1)
-signal.sigwait([signal.SIGTERM])
-os._exit(1 if signal.sigtimedwait([signal.SIGTERM], 0.3) else 0)
-"""
-    words = [FERRY, *launcher, sys.executable, "-c", program]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as process:
-        assert process.stdout.read() == b""
-        time.sleep(0.1)
-        os.killpg(process.pid, signal.SIGTERM)
-    assert process.returncode == 0
 
 
 def test_a_program_that_probes_for_the_driver_finds_none():

@@ -54,6 +54,14 @@ def test_every_way_to_allocate_is_seen():
     }
 
 
+@on_host
+def test_a_release_is_not_charged_to_the_next_block_at_its_address():
+    ferry("trace", "--json", "a", *GUEST, "STAND_IN_UNPINS_SLOWLY=1", DRIVER_GUEST, "handover")
+    assert findings("a") == {}
+    calls = read("a")["trace"]["calls"]
+    assert sum(each["count"] for each in calls if each["bytes"] >= 64 * MIB) == 2
+
+
 def test_children_are_traced_however_they_end():
     script = f"{DRIVER_GUEST} once; {DRIVER_GUEST} once die; exit 5"
     assert ferry("trace", "--json", "a", *GUEST, "sh", "-c", script, check=False).returncode == 5

@@ -1,12 +1,12 @@
 #include "cli/child.hpp"
 
+#include "cli/signal_witness.hpp"
 #include "system/descriptor.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -36,57 +36,6 @@ sigset_t forwarded_signals() {
   return signals;
 }
 
-/// A signal does not say whether it was sent to the whole group, and so has reached the command
-/// already. This second process in the group knows: it has the signal too.
-class witness {
- public:
-  witness() {
-    std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-      return;
-    }
-    line_ = detail::descriptor(ends[0]);
-    const detail::descriptor theirs(ends[1]);
-    process_ = fork();
-    if (process_ == 0) {
-      close(ends[0]);
-      answer(theirs.get());
-    }
-  }
-  witness(const witness&) = delete;
-  witness& operator=(const witness&) = delete;
-  ~witness() {
-    if (process_ > 0) {
-      kill(process_, SIGKILL);
-      waitpid(process_, nullptr, 0);
-    }
-  }
-
-  [[nodiscard]] bool saw(int number) const {
-    bool seen = false;
-    return send(line_.get(), &number, sizeof number, MSG_NOSIGNAL) > 0 &&
-           read(line_.get(), &seen, sizeof seen) > 0 && seen;
-  }
-
- private:
-  [[noreturn]] static void answer(int line) {
-    // Or `pkill ferry` would look like a signal to the group.
-    prctl(PR_SET_NAME, "signal-witness");
-    for (int number = 0; read(line, &number, sizeof number) > 0;) {
-      sigset_t asked;
-      sigemptyset(&asked);
-      sigaddset(&asked, number);
-      constexpr timespec delivery{0, 20'000'000};
-      const bool seen = sigtimedwait(&asked, nullptr, &delivery) == number;
-      send(line, &seen, sizeof seen, MSG_NOSIGNAL);
-    }
-    _exit(0);
-  }
-
-  detail::descriptor line_;
-  pid_t process_ = -1;
-};
-
 void release_descriptors() {
   std::vector<int> held;
   std::error_code ignored;
@@ -101,12 +50,25 @@ void release_descriptors() {
   }
 }
 
-int wait_forwarding(pid_t child, const sigset_t& signals) {
-  const witness group;
+/// Started in this process's place as a job's leader, a command that makes a group of its own, as
+/// `timeout` does, would have stayed in the job.
+void forward_from_group(pid_t child, int number) {
+  if (getpgrp() == getpid() && getpgid(child) == child) {
+    killpg(child, number);
+  }
+}
+
+int wait_forwarding(pid_t child, command_line command, const sigset_t& signals) {
+  const signal_witness group(command);
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
     const int number = sigwaitinfo(&signals, nullptr);
-    if (number > 0 && number != SIGCHLD && !group.saw(number)) {
+    if (number <= 0 || number == SIGCHLD) {
+      continue;
+    }
+    if (group.saw(number)) {
+      forward_from_group(child, number);
+    } else {
       kill(child, number);
     }
   }
@@ -181,7 +143,7 @@ ending supervise(command_line command, const variables& added, bool keep_descrip
   if (!keep_descriptors) {
     release_descriptors();
   }
-  const int status = wait_forwarding(child, signals);
+  const int status = wait_forwarding(child, command, signals);
   // One that came with the command's end must not cut the summary short.
   for (constexpr timespec now{}; sigtimedwait(&signals, nullptr, &now) > 0;) {
   }

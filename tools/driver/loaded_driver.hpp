@@ -18,14 +18,25 @@ inline void* find_in_driver(const char* name) noexcept {
   return library == nullptr ? nullptr : dlsym(library, name);
 }
 
+/// Looks a symbol up until it is found, with no lock, since the caller may hold the loader's. A
+/// miss is never stored: it could replace what another thread has just found.
+void* remembered(std::atomic<void*>& symbol, const auto& look_up) noexcept {
+  void* found = symbol;
+  if (found == nullptr) {
+    found = look_up();
+    if (found != nullptr) {
+      symbol = found;
+    }
+  }
+  return found;
+}
+
 /// Nothing if the driver will not say.
 inline std::optional<detail::pointer_info> locate_in_driver(const void* address) noexcept {
   static constinit std::atomic<void*> query = nullptr;
-  if (query == nullptr) {
-    query = find_in_driver("cuPointerGetAttributes");
-  }
   detail::pointer_info found;
-  const auto ask = reinterpret_cast<detail::pointer_query*>(query.load());
+  const auto ask = reinterpret_cast<detail::pointer_query*>(
+      remembered(query, [] { return find_in_driver("cuPointerGetAttributes"); }));
   return ask != nullptr && detail::locate_with(ask, address, found) == CUDA_SUCCESS
              ? std::optional(found)
              : std::nullopt;

@@ -1,6 +1,7 @@
 #include "run/dispatch.hpp"
 
 #include "driver/loaded_driver.hpp"
+#include "driver/uncancellable.hpp"
 #include "run/protocol.hpp"
 
 #include <fcntl.h>
@@ -48,6 +49,7 @@ void load_engine() {
 }
 
 void map_tally() {
+  const uncancellable whole;
   const char* path = std::getenv(tally_variable);
   if (const int file = path == nullptr ? -1 : open(path, O_RDWR | O_CLOEXEC); file >= 0) {
     void* mapping = mmap(nullptr, sizeof(tally), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -111,6 +113,7 @@ bool try_to_accelerate(copy_call call, bool per_thread) noexcept {
     if (call.stream == nullptr) {
       call.stream = per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
     }
+    const uncancellable whole;
     inside = true;
     result = try_large(call);
     inside = false;

@@ -9,6 +9,7 @@
 #include "system/backoff.hpp"
 #include "system/byte_size.hpp"
 #include "system/process.hpp"
+#include "system/topology.hpp"
 
 namespace ferry::tools {
 namespace {
@@ -21,6 +22,7 @@ using detail::side;
 /// count on that: it may open the stream's gate only after the call.
 constexpr std::size_t smallest_upload_that_waits = 16 * detail::mib;
 constexpr std::chrono::microseconds idle_stream_latency{200};
+constexpr std::chrono::seconds longest_wait_for_topology{1};
 
 /// Device memory by DMA alone. A kernel would have to be loaded, which waits for the whole GPU.
 class dma_end final : public detail::device_end {
@@ -65,6 +67,21 @@ bool within_bounds(const copy_call& call, bool up) {
   return before < block.bytes && call.span(device) <= block.bytes - before &&
          gpu.locate(device.data + call.span(device) - 1).kind == memory_kind::device &&
          gpu.locate(host.data + call.span(host) - 1).kind == memory_kind::pageable;
+}
+
+/// The first to ask reads it, and hwloc then loads its plug-ins. The others wait only so long,
+/// since one of them may be in a library's constructor, and hold the loader's lock.
+bool knows_topology() {
+  static constinit std::atomic_flag claimed;
+  static constinit std::atomic_flag read;
+  if (!read.test() && !claimed.test_and_set()) {
+    detail::attempt([] { static_cast<void>(detail::count_cpus()); });
+    read.test_and_set();
+  }
+  for (detail::backoff wait; !read.test() && wait.waited() < longest_wait_for_topology;) {
+    wait.pause();
+  }
+  return read.test();
 }
 
 /// An event, unlike a wait for the stream, follows the legacy stream's rules as a copy does.
@@ -117,6 +134,9 @@ outcome accelerate(const copy_call& call, bool up) {
   }
   if (!within_bounds(call, up)) {
     return outcome::unusual;
+  }
+  if (!knows_topology()) {
+    return outcome::no_engine;
   }
   if (!up && detail::workers_for(gpu.current_device()).threads() == 1) {
     return outcome::one_cpu;

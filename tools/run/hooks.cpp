@@ -17,12 +17,13 @@ using dlsym_function = void*(void*, const char*);
 
 dlsym_function* real_dlsym() noexcept {
   static constinit std::atomic<void*> found = nullptr;
-  for (const char* version : {"GLIBC_2.34", "GLIBC_2.2.5", "GLIBC_2.17"}) {
-    if (found == nullptr) {
-      found = dlvsym(RTLD_NEXT, "dlsym", version);
+  return reinterpret_cast<dlsym_function*>(remembered(found, [] {
+    void* real = nullptr;
+    for (const char* version : {"GLIBC_2.34", "GLIBC_2.2.5", "GLIBC_2.17"}) {
+      real = real != nullptr ? real : dlvsym(RTLD_NEXT, "dlsym", version);
     }
-  }
-  return reinterpret_cast<dlsym_function*>(found.load());
+    return real;
+  }));
 }
 
 /// Gives out stand-ins for entries of one type. Each calls the very entry that it stands for, so
@@ -176,13 +177,11 @@ void* dlsym_and_wrap(void* library, const char* symbol) {
 /// For an exported symbol. A driver that a plug-in brought in is not in the global scope.
 template <class Handler, class... Args>
 CUresult call_next(std::atomic<void*>& next, const char* symbol, Args... args) {
-  if (next == nullptr) {
-    next = real_dlsym()(RTLD_NEXT, symbol);
-  }
-  if (void* driver = next == nullptr ? loaded_driver() : nullptr) {
-    next = real_dlsym()(driver, symbol);
-  }
-  auto* real = reinterpret_cast<CUresult (*)(Args...)>(next.load());
+  auto* real = reinterpret_cast<CUresult (*)(Args...)>(remembered(next, [symbol] {
+    void* global = real_dlsym()(RTLD_NEXT, symbol);
+    void* driver = global == nullptr ? loaded_driver() : nullptr;
+    return driver == nullptr ? global : real_dlsym()(driver, symbol);
+  }));
   return real == nullptr ? CUDA_ERROR_NOT_INITIALIZED : Handler::handle(real, args...);
 }
 

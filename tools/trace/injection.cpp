@@ -1,4 +1,5 @@
 // The library that CUDA loads into a traced process. It passes CUPTI's reports to a recorder.
+#include "driver/uncancellable.hpp"
 #include "system/descriptor.hpp"
 #include "trace/cupti_library.hpp"
 #include "trace/recorder.hpp"
@@ -37,6 +38,7 @@ Function* cupti_entry(const char* name) {
 /// Nothing may be thrown into the driver, and a call that cannot be recorded is still made.
 template <class Work>
 void record(Work&& work) noexcept {
+  const uncancellable whole;
   try {
     if (recorder* all = active.load()) {
       work(*all);
@@ -75,9 +77,12 @@ class call_report {
 
   void release(const std::byte* data) {
     if (starting()) {
+      leaving = all_.before_release(data);
       start({});
-    } else if (succeeded()) {
-      all_.released(data, {started.time, now()});
+    } else if (leaving && succeeded()) {
+      all_.released(*leaving, {started.time, now()});
+    } else if (leaving) {
+      all_.not_released(data, *leaving);
     }
   }
 
@@ -87,6 +92,7 @@ class call_report {
     std::uint64_t time;
   };
   static thread_local inline beginning started;
+  static thread_local inline std::optional<recorder::block> leaving;
 
   static void start(std::optional<std::uint16_t> group) { started = {group, now()}; }
   [[nodiscard]] bool starting() const { return data_.callbackSite == CUPTI_API_ENTER; }

@@ -98,15 +98,24 @@ void recorder::allocated(std::uint16_t group, const std::byte* data, std::size_t
   blocks_[data] = {bytes, group, watched};
 }
 
-void recorder::released(const std::byte* data, interval time) {
+std::optional<recorder::block> recorder::before_release(const std::byte* data) {
   const std::scoped_lock lock(mutex_);
-  if (const auto gone = blocks_.extract(data)) {
-    recording::group& totals = into_.groups.items[gone.mapped().group];
-    ++totals.releases;
-    totals.nanoseconds += time.end - time.begin;
-    add_event({time.begin, time.end, gone.mapped().bytes, this_thread(), gone.mapped().group,
-               recording::event::kind::release, direction::none});
-  }
+  const auto known = blocks_.extract(data);
+  return known ? std::optional(known.mapped()) : std::nullopt;
+}
+
+void recorder::released(const block& gone, interval time) {
+  const std::scoped_lock lock(mutex_);
+  recording::group& totals = into_.groups.items[gone.group];
+  ++totals.releases;
+  totals.nanoseconds += time.end - time.begin;
+  add_event({time.begin, time.end, gone.bytes, this_thread(), gone.group,
+             recording::event::kind::release, direction::none});
+}
+
+void recorder::not_released(const std::byte* data, const block& kept) {
+  const std::scoped_lock lock(mutex_);
+  blocks_.emplace(data, kept);
 }
 
 void recorder::used(const std::byte* address) {

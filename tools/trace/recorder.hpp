@@ -16,6 +16,11 @@ class recorder {
   struct interval {
     std::uint64_t begin, end;
   };
+  struct block {
+    std::size_t bytes;
+    std::uint16_t group;
+    bool unused;
+  };
 
   explicit recorder(recording& into) : into_(into), sites_(into) {}
 
@@ -27,7 +32,11 @@ class recorder {
 
   void copied(std::uint16_t group, std::size_t bytes, interval time);
   void allocated(std::uint16_t group, const std::byte* data, std::size_t bytes, interval time);
-  void released(const std::byte* data, interval time);
+
+  /// Forgets the block already, since another thread may have its address before the call returns.
+  [[nodiscard]] std::optional<block> before_release(const std::byte* data);
+  void released(const block& gone, interval time);
+  void not_released(const std::byte* data, const block& kept);
 
   /// The pinned block around `address` is in use.
   void used(const std::byte* address);
@@ -35,11 +44,6 @@ class recorder {
   void ran_on_gpu(std::uint32_t correlation, const recording::event& copy);
 
  private:
-  struct block {
-    std::size_t bytes;
-    std::uint16_t group;
-    bool unused;
-  };
   struct recent_copy {
     std::uint32_t correlation = 0;
     std::uint16_t group = 0;

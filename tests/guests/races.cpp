@@ -1,0 +1,73 @@
+// Threads that meet at awkward moments.
+#include "guests/driver_calls.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <chrono>
+#include <thread>
+
+namespace guest {
+namespace {
+
+std::function<void()> constructor;
+
+std::jthread in_this_context(const std::function<void()>& work) {
+  CUcontext context = nullptr;
+  must(cuCtxGetCurrent(&context));
+  return std::jthread([=] {
+    must(cuCtxSetCurrent(context));
+    work();
+  });
+}
+
+}  // namespace
+
+extern "C" void while_loading() { constructor(); }
+
+void copy_in_a_constructor() {
+  const bytes sent = random_bytes(2 * mib);
+  const CUdeviceptr ours = allocate(mib);
+  const CUdeviceptr theirs = allocate(mib);
+  // This one goes far enough to load an interposer, and not far enough to start its threads.
+  note("past the allocation", cuMemcpyHtoD(ours, sent.data(), sent.size()));
+  std::jthread other;
+  constructor = [&] {
+    other = in_this_context([&] { must(cuMemcpyHtoD(theirs, sent.data(), mib)); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    must(cuMemcpyHtoD(ours, sent.data(), mib));
+  };
+  expect(dlopen("$ORIGIN/libplug_in.so", RTLD_NOW) != nullptr, "the plug-in loads");
+}
+
+void copy_while_cancelled() {
+  const bytes sent = random_bytes(2 * mib);
+  const CUdeviceptr gpu = allocate(sent.size());
+  bool went_on = false;
+  in_this_context([&] {
+    pthread_cancel(pthread_self());
+    must(cuMemcpyHtoD(gpu, sent.data(), sent.size()));
+    pthread_testcancel();
+    went_on = true;
+  });
+  expect(!went_on, "a cancelled thread ends");
+}
+
+void hand_over_a_pinned_block() {
+  bytes block(64 * mib);
+  const CUdeviceptr gpu = allocate(mib);
+  must(cuMemHostRegister(block.data(), block.size(), 0));
+  must(cuMemcpyHtoD(gpu, block.data(), mib));
+  {
+    const std::jthread first_owner =
+        in_this_context([&] { must(cuMemHostUnregister(block.data())); });
+    while (cuMemHostRegister(block.data(), block.size(), 0) != CUDA_SUCCESS) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+  note("a release that fails", cuMemFreeHost(block.data()));
+  must(cuMemcpyHtoD(gpu, block.data(), mib));
+  must(cuMemHostUnregister(block.data()));
+}
+
+}  // namespace guest
