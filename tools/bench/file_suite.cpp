@@ -5,6 +5,7 @@
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/temporary_path.hpp"
+#include "bench/time_budget.hpp"
 #include "machine/machine.hpp"
 #include "system/byte_size.hpp"
 #include "system/pages.hpp"
@@ -18,7 +19,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
+#include <optional>
 
 namespace ferry::tools {
 namespace {
@@ -38,11 +41,18 @@ class file_bench {
         arrived_(bytes),
         host_(padded(bytes + mib)) {
     peers::memcpy(pinned_.data(), device_.data(), bytes);
+    const auto start = std::chrono::steady_clock::now();
     save(npy_, whole());
     std::vector<named_array> tensors;
     for_each_tensor(whole(),
                     [&](const std::string& name, auto part) { tensors.emplace_back(name, part); });
     save(model_, tensors);
+    time_to_save_ = (std::chrono::steady_clock::now() - start) / 2;
+  }
+
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  [[nodiscard]] std::chrono::duration<double> time_to_save() const noexcept {
+    return time_to_save_;
   }
 
   [[nodiscard]] contender pinned() {
@@ -163,38 +173,59 @@ class file_bench {
   arena device_;
   device_array<std::byte> arrived_;
   detail::page_mapping host_;
+  std::chrono::duration<double> time_to_save_{};
 };
 
-}  // namespace
-
-void measure_file(bench_run& run) {
-  // Direct I/O takes whole pages.
-  const std::size_t bytes = detail::round_up(
-      run.size((run.options().brief ? 1024 : 2048) * mib, 32 * mib), detail::page_bytes());
-  const std::string size = detail::format_byte_size(bytes);
-  file_bench files(run.options().folder, bytes);
-
+void measure_cached(bench_run& run, file_bench& files) {
   comparison cached;
   for (const char* format : {"npy", "safetensors"}) {
     const std::array cases{files.pinned(), files.load(format[0] == 's', true)};
-    cached.add(format,
-               run.race({fmt::format("cached {}", format), "up", bytes}, cases, run.repeat(5, 2)));
+    cached.add(format, run.race({fmt::format("cached {}", format), "up", files.bytes()}, cases,
+                                run.repeat(5, 2)));
   }
-  cached.print(fmt::format("A file of {} in the page cache, to the GPU", size));
+  cached.print(fmt::format("A file of {} in the page cache, to the GPU",
+                           detail::format_byte_size(files.bytes())));
+}
 
+void measure_disk(bench_run& run, file_bench& files) {
+  const std::size_t bytes = files.bytes();
+  const std::string size = detail::format_byte_size(bytes);
   comparison cold;
   const std::array readers{files.read({16, mib, false}), files.read({16, 4 * mib, true}),
                            files.load(true, false)};
   cold.add("read", run.race({"uncached", "up", bytes}, readers,
                             run.repeat(run.options().brief ? 2 : 5, 1)));
-  cold.print("The same from the disk, beside plain reads into host memory");
+  cold.print(fmt::format("{} from the disk, beside plain reads into host memory", size));
 
   comparison saves;
   const std::array writers{files.write({1, 4 * mib, false}), files.write({8, 4 * mib, true}),
                            files.write()};
   saves.add("write and sync",
             run.race({"save", "down", bytes}, writers, run.repeat(run.options().brief ? 1 : 3, 1)));
-  saves.print("From the GPU to the disk, beside plain writes from host memory");
+  saves.print(
+      fmt::format("{} from the GPU to the disk, beside plain writes from host memory", size));
+}
+
+}  // namespace
+
+void measure_file(bench_run& run) {
+  const bench_options& options = run.options();
+  // Direct I/O takes whole pages.
+  const std::size_t bytes = detail::round_up(
+      run.size((options.brief ? 1024 : 2048) * mib, 32 * mib), detail::page_bytes());
+  std::optional<file_bench> files(std::in_place, options.folder, bytes);
+  measure_cached(run, *files);
+
+  if (options.brief && !options.size) {
+    // Three readers and three writers, with their warm-ups.
+    constexpr int passes = 15;
+    const std::size_t fewer =
+        size_within(std::chrono::seconds(20), bytes, passes * files->time_to_save());
+    if (fewer < bytes) {
+      files.emplace(options.folder, fewer);
+    }
+  }
+  measure_disk(run, *files);
 }
 
 }  // namespace ferry::tools
