@@ -23,7 +23,7 @@ list(APPEND cuda_options ${host_options})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 
-# Under CMAKE_UNITY_BUILD, which halves the time of a sanitizer build, each folder is one unit.
+# Under CMAKE_UNITY_BUILD, which halves the time to compile, each folder is one unit.
 function(unite_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   foreach(source IN LISTS ARGN)

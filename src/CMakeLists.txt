@@ -8,6 +8,10 @@ endif()
 # The whole library with its internals in reach, for the tools and the tests.
 add_library(ferry_internal STATIC ${sources})
 unite_by_folder(ferry_internal ${sources})
+if(FERRY_BUILD_TOOLS)
+  # `ferry run` links only the objects that it needs, and replaces one.
+  set_target_properties(ferry_internal PROPERTIES UNITY_BUILD OFF)
+endif()
 target_include_directories(ferry_internal PUBLIC ${PROJECT_SOURCE_DIR}/include .)
 target_link_libraries(ferry_internal
                       PUBLIC CUDA::cudart_static ferry::cccl ferry_fmt Threads::Threads

@@ -5,12 +5,14 @@ set(ferry_private_from_command ${ferry_private_from_command} PARENT_SCOPE)
 # What needs no GPU: result files, reports, and the rules of the doctor and of the trace.
 file(GLOB sources CONFIGURE_DEPENDS results/*.cpp report/*.cpp)
 add_library(ferry_analysis STATIC ${sources} doctor/rules.cpp trace/findings.cpp)
+unite_by_folder(ferry_analysis ${sources})
 target_include_directories(ferry_analysis PUBLIC .)
 target_link_libraries(ferry_analysis PUBLIC ferry_internal PRIVATE ferry_json)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp machine/*.cpp bench/*.cpp bench/*.cu)
 add_executable(ferry_command ${sources} doctor/survey.cpp
                trace/calibration.cpp trace/collect.cpp trace/symbols.cpp)
+unite_by_folder(ferry_command ${sources})
 target_link_libraries(ferry_command PRIVATE ferry_analysis ferry_cli11)
 target_compile_definitions(ferry_command PRIVATE
                            FERRY_BUILD_TYPE="$<CONFIG>" FERRY_SANITIZERS="${FERRY_SANITIZE}"

@@ -187,7 +187,7 @@ void measure_pipeline(bench_run& run, std::size_t bytes) {
       "streams");
 }
 
-void measure_add(bench_run& run, std::size_t bytes) {
+void measure_add_from_host(bench_run& run, std::size_t bytes) {
   addends all(bytes / sizeof(float));
   const auto serially = [&] {
     peers::memcpy(all.a.get(), all.gpu_a.data(), bytes, false);
@@ -258,7 +258,7 @@ void measure_huge_matmul(bench_run& run, double rate_on_gpu) {
 void measure_overlap(bench_run& run) {
   const std::size_t bytes = detail::round_up(run.size(gib, 64 * mib), sizeof(word));
   measure_pipeline(run, bytes);
-  measure_add(run, bytes);
+  measure_add_from_host(run, bytes);
   const double rate_on_gpu = measure_matmul(run, side_of_square(run.size(256 * mib, mib)));
   if (!run.options().size && !on_host_backend()) {
     measure_huge_matmul(run, rate_on_gpu);
