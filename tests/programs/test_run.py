@@ -39,7 +39,8 @@ def test_a_driver_program_cannot_tell(scenario, copies, passed_on):
 
 @on_host
 def test_a_constructor_may_copy_while_another_thread_starts_the_engine():
-    launcher = ["timeout", "20", FERRY, "run", "--stats"]
+    # The deadlock needs an hwloc with plug-ins, which Open MPI brings.
+    launcher = ["timeout", "60", FERRY, "run", "--stats"]
     assert accelerated(run(*launcher, DRIVER_GUEST, "constructor", env=DRIVER).stderr) >= 1
 
 

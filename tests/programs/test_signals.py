@@ -31,6 +31,23 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert not list(tmp_path.iterdir())
 
 
+def proc(process, name):
+    return pathlib.Path(f"/proc/{process}/task/{process}/{name}").read_bytes()
+
+
+def children_of(job):
+    return [int(each) for each in proc(job, "children").split()]
+
+
+def witness_of(job):
+    for _ in range(1000):
+        for each in children_of(job):
+            if proc(each, "cmdline").startswith(b" "):
+                return each
+        time.sleep(0.01)
+    pytest.fail("no witness has started")
+
+
 @contextlib.contextmanager
 def job_that_counts_terms(launcher, first=""):
     """A job as a shell starts one. It must get SIGTERM exactly once."""
@@ -46,7 +63,8 @@ assert not signal.sigtimedwait([signal.SIGTERM], 0.3)
     with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as process:
         try:
             assert process.stdout.read() == b""
-            time.sleep(0.1)
+            if launcher != ["run", "--"]:
+                witness_of(process.pid)
             yield process.pid
             assert process.wait(15) == 0
         finally:
@@ -66,16 +84,20 @@ def test_a_signal_to_the_group_arrives_once_and_a_closed_output_ends(launcher, f
 @pytest.mark.parametrize("pattern", [b"ferry\0trace", b"sigtimedwait"])
 def test_a_signal_by_command_line_arrives_once(pattern):
     with job_that_counts_terms(["trace"]) as job:
-        children = pathlib.Path(f"/proc/{job}/task/{job}/children").read_text().split()
-        for each in [*map(int, children), job]:
-            if pattern in pathlib.Path(f"/proc/{each}/cmdline").read_bytes():
+        for each in [*reversed(children_of(job)), job]:
+            if pattern in proc(each, "cmdline"):
                 os.kill(each, signal.SIGTERM)
+
+
+def test_a_stray_signal_to_the_witness_does_not_hide_a_later_one():
+    with job_that_counts_terms(["trace"]) as job:
+        subprocess.run(["sh", "-c", f"kill {witness_of(job)}"], check=True)
+        os.kill(job, signal.SIGTERM)
 
 
 @each_launcher
 def test_a_stopped_job_goes_on_when_its_first_process_is_told_to(launcher):
     with job_that_counts_terms(launcher) as job:
         os.killpg(job, signal.SIGSTOP)
-        time.sleep(0.1)
         os.kill(job, signal.SIGCONT)
         os.kill(job, signal.SIGTERM)

@@ -62,11 +62,12 @@ int wait_forwarding(pid_t child, command_line command, const sigset_t& signals) 
   const signal_witness group(command);
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
-    const int number = sigwaitinfo(&signals, nullptr);
+    siginfo_t signal{};
+    const int number = sigwaitinfo(&signals, &signal);
     if (number <= 0 || number == SIGCHLD) {
       continue;
     }
-    if (group.saw(number)) {
+    if (group.saw(signal)) {
       forward_from_group(child, number);
     } else {
       kill(child, number);

@@ -5,6 +5,8 @@
 
 #include <sys/types.h>
 
+#include <csignal>
+
 namespace ferry::tools {
 
 /// A signal does not say whether it was sent to the whole group, and so has reached the command
@@ -17,10 +19,10 @@ class signal_witness {
   signal_witness& operator=(const signal_witness&) = delete;
   ~signal_witness();
 
-  [[nodiscard]] bool saw(int number) const;
+  [[nodiscard]] bool saw(const siginfo_t& signal) const;
 
  private:
-  [[nodiscard]] bool ask(int number) const;
+  [[nodiscard]] pid_t sender_of(int number) const;
 
   detail::descriptor line_;
   pid_t process_ = -1;

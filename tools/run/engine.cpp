@@ -22,7 +22,7 @@ using detail::side;
 /// count on that: it may open the stream's gate only after the call.
 constexpr std::size_t smallest_upload_that_waits = 16 * detail::mib;
 constexpr std::chrono::microseconds idle_stream_latency{200};
-constexpr std::chrono::seconds longest_wait_for_topology{1};
+constexpr std::chrono::seconds longest_wait_for_topology{5};
 
 /// Device memory by DMA alone. A kernel would have to be loaded, which waits for the whole GPU.
 class dma_end final : public detail::device_end {
@@ -74,12 +74,15 @@ bool within_bounds(const copy_call& call, bool up) {
 bool knows_topology() {
   static constinit std::atomic_flag claimed;
   static constinit std::atomic_flag read;
+  static constinit std::atomic_flag overdue;
   if (!read.test() && !claimed.test_and_set()) {
     detail::attempt([] { static_cast<void>(detail::count_cpus()); });
     read.test_and_set();
   }
-  for (detail::backoff wait; !read.test() && wait.waited() < longest_wait_for_topology;) {
-    wait.pause();
+  for (detail::backoff wait; !read.test() && !overdue.test(); wait.pause()) {
+    if (wait.waited() > longest_wait_for_topology) {
+      overdue.test_and_set();
+    }
   }
   return read.test();
 }

@@ -39,7 +39,7 @@ inline constexpr std::array outcome_names{
     "passed on: the memory of another context",
     "passed on: one CPU cannot beat the driver",
     "passed on: an error, which is the driver's to report",
-    "passed on: the engine cannot load, or the process has forked or is exiting",
+    "passed on: the engine cannot start, or the process has forked or is exiting",
 };
 
 /// All the processes of a run with `--stats` map the file that this variable names.
