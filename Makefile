@@ -50,7 +50,7 @@ format:
 	$(RUN) scripts/lint --format
 
 fuzz: all
-	@scripts/install-deps test fuzz
+	@scripts/install-deps test clang
 	$(RUN) scripts/fuzz $(BUILD) $(FUZZ_SECONDS)
 
 clean:

@@ -124,7 +124,8 @@ TEST(Clashes, DealingAndSortingMatchEveryPair) {
     std::uintptr_t reached = 1'000'000;
     for (interval& each : all) {
       const auto length = static_cast<std::uintptr_t>(between(random, least, most));
-      each.begin = reached + one_of(random, std::array<std::ptrdiff_t, 5>{-1, 0, 0, 1, least});
+      const auto gap = one_of(random, std::array<std::ptrdiff_t, 5>{-1, 0, 0, 1, least});
+      each.begin = reached + static_cast<std::uintptr_t>(gap);
       each.end = reached = each.begin + length;
       census.hull.include(each);
       census.shortest = std::min(census.shortest, length);
