@@ -159,7 +159,7 @@ bool keep_to_budget() {
 
 /// Prints how many workers there are, once all of them sleep.
 bool count_workers() {
-  const bool copied = round_trips();
+  const bool copied = round_trips(64 * mib);
   for (int attempt = 0; attempt < 1000; ++attempt) {
     int workers = 0;
     int asleep = 0;
