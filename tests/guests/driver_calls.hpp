@@ -4,12 +4,23 @@
 
 #include <cuda.h>
 
+#include <thread>
+
 namespace guest {
 
 inline CUdeviceptr allocate(std::size_t count) {
   CUdeviceptr data = 0;
   must(cuMemAlloc(&data, count));
   return data;
+}
+
+inline std::jthread in_this_context(const std::function<void()>& work) {
+  CUcontext context = nullptr;
+  must(cuCtxGetCurrent(&context));
+  return std::jthread([=] {
+    must(cuCtxSetCurrent(context));
+    work();
+  });
 }
 
 /// All but the last of the rows that `host` has room for. `Request` may also be `CUDA_MEMCPY3D`.

@@ -299,13 +299,10 @@ void contexts() {
 }
 
 void threads() {
-  CUcontext context = start();
+  start();
   std::vector<std::jthread> all(6);
   for (unsigned seed = 0; seed < all.size(); ++seed) {
-    all[seed] = std::jthread([=] {
-      must(cuCtxSetCurrent(context));
-      round_trip(seed);
-    });
+    all[seed] = in_this_context([=] { round_trip(seed); });
   }
 }
 

@@ -12,15 +12,6 @@ namespace {
 
 std::function<void()> constructor;
 
-std::jthread in_this_context(const std::function<void()>& work) {
-  CUcontext context = nullptr;
-  must(cuCtxGetCurrent(&context));
-  return std::jthread([=] {
-    must(cuCtxSetCurrent(context));
-    work();
-  });
-}
-
 }  // namespace
 
 extern "C" void while_loading() { constructor(); }
