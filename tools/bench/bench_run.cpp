@@ -1,6 +1,7 @@
 #include "bench/bench_run.hpp"
 
 #include "backend/backend.hpp"
+#include "bench/stopwatch.hpp"
 #include "machine/machine.hpp"
 #include "system/byte_size.hpp"
 
@@ -13,8 +14,6 @@
 
 namespace ferry::tools {
 namespace {
-
-using clock = std::chrono::steady_clock;
 
 /// Shown only on a terminal, and erased when done.
 class progress_bar {
@@ -43,7 +42,7 @@ class progress_bar {
 
 /// Lets ferry's workers fall asleep, so that they neither slow a peer nor start ferry's turn awake.
 void settle() {
-  for (const auto until = clock::now() + std::chrono::milliseconds(1); clock::now() < until;) {
+  for (const stopwatch watch; watch.elapsed() < std::chrono::milliseconds(1);) {
   }
 }
 
@@ -52,13 +51,13 @@ double take_sample(const contender& entrant, bool checked, result& outcome) {
   if (checked) {
     settle();
   }
-  const clock::time_point start = clock::now();
+  const stopwatch watch;
   entrant.run();
-  const std::chrono::duration<double> taken = clock::now() - start;
+  const double seconds = watch.elapsed().count();
   if (checked && !entrant.verify()) {
     outcome.verified = false;
   }
-  return entrant.own_seconds ? entrant.own_seconds() : taken.count();
+  return entrant.own_seconds ? entrant.own_seconds() : seconds;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "bench/movers.hpp"
 #include "bench/peers.hpp"
 #include "bench/plain_io.hpp"
+#include "bench/stopwatch.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/temporary_path.hpp"
@@ -41,13 +42,13 @@ class file_bench {
         arrived_(bytes),
         host_(padded(bytes + mib)) {
     peers::memcpy(pinned_.data(), device_.data(), bytes);
-    const auto start = std::chrono::steady_clock::now();
+    const stopwatch watch;
     save(npy_, whole());
     std::vector<named_array> tensors;
     for_each_tensor(whole(),
                     [&](const std::string& name, auto part) { tensors.emplace_back(name, part); });
     save(model_, tensors);
-    time_to_save_ = (std::chrono::steady_clock::now() - start) / 2;
+    time_to_save_ = watch.elapsed() / 2;
   }
 
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }

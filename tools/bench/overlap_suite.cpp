@@ -2,6 +2,7 @@
 #include "bench/addends.hpp"
 #include "bench/matrices.hpp"
 #include "bench/movers.hpp"
+#include "bench/stopwatch.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "bench/user_kernels.hpp"
@@ -11,8 +12,6 @@
 #include <ferry/pipeline.hpp>
 
 #include <fmt/core.h>
-
-#include <chrono>
 
 namespace ferry::tools {
 namespace {
@@ -95,9 +94,9 @@ class scramble_job {
   /// Of the second of two runs.
   static double seconds(const std::function<void()>& action) {
     action();
-    const auto start = std::chrono::steady_clock::now();
+    const stopwatch watch;
     action();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return watch.elapsed().count();
   }
 
   void run_whole(const word* in, word* out) const {

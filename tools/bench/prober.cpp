@@ -2,6 +2,7 @@
 
 #include "backend/backend.hpp"
 #include "bench/peers.hpp"
+#include "bench/stopwatch.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/error.hpp>
@@ -9,7 +10,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -190,10 +190,10 @@ double prober::rated_memory_rate() {
 
 double prober::launch(path way, probes::table source, const probes::walk& where) {
   peers::memset(result_.data(), std::byte{0}, result_.size_bytes());
-  const auto start = std::chrono::steady_clock::now();
+  const stopwatch watch;
   probes::stream_through(way, source, where, blocks_, result_.data());
   peers::wait();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return watch.elapsed().count();
 }
 
 bandwidth_samples prober::sample(path way, probes::table source, const probes::walk& where) {

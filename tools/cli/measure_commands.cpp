@@ -1,5 +1,6 @@
 // ferry bench and ferry doctor.
 #include "backend/context.hpp"
+#include "bench/stopwatch.hpp"
 #include "bench/suites.hpp"
 #include "cli/job.hpp"
 #include "cli/outputs.hpp"
@@ -14,7 +15,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 
 namespace ferry::tools {
@@ -47,7 +47,7 @@ void print_notices() {
 /// One of many is skipped where the machine has no room for it.
 void run_suite(const suite& chosen, const bench_options& options, result_file& file) {
   const bool one_of_many = options.brief;
-  const auto start = std::chrono::steady_clock::now();
+  const stopwatch watch;
   bench_run run(std::string(chosen.name), options);
   const auto skip = [&](const error& failure) {
     if (!one_of_many) {
@@ -65,9 +65,9 @@ void run_suite(const suite& chosen, const bench_options& options, result_file& f
   std::ranges::move(run.rows(), std::back_inserter(file.results));
   if (one_of_many) {
     trim();
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    const double seconds = watch.elapsed().count();
     static_cast<void>(std::fflush(stdout));
-    fmt::print(stderr, "ferry: {} took {:.1f} s\n", chosen.name, taken.count());
+    fmt::print(stderr, "ferry: {} took {:.1f} s\n", chosen.name, seconds);
   }
 }
 

@@ -1,3 +1,4 @@
+#include "bench/stopwatch.hpp"
 #include "cli/child.hpp"
 #include "cli/job.hpp"
 #include "cli/outputs.hpp"
@@ -13,7 +14,6 @@
 
 #include <fmt/core.h>
 
-#include <chrono>
 #include <cstdlib>
 
 namespace ferry::tools {
@@ -122,10 +122,10 @@ void trace(command_line command, const trace_arguments& paths, ending& ended) {
     const auto names_descriptor = [](const std::optional<std::string>& path) {
       return path && (path->starts_with("/dev/") || path->starts_with("/proc/"));
     };
-    const auto start = std::chrono::steady_clock::now();
+    const stopwatch watch;
     ended =
         supervise(command, added, names_descriptor(paths.json) || names_descriptor(paths.timeline));
-    run.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    run.seconds = watch.elapsed().count();
     if (!ended.started) {
       return;
     }

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <chrono>
+
+namespace ferry::tools {
+
+/// The wall clock's time since it was made.
+class stopwatch {
+ public:
+  [[nodiscard]] std::chrono::duration<double> elapsed() const noexcept {
+    return std::chrono::steady_clock::now() - start_;
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace ferry::tools
