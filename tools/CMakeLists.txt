@@ -40,7 +40,7 @@ function(add_guest_library name exports)
   add_dependencies(ferry_command ${name})
 endfunction()
 
-add_guest_library(ferry-preload "cu*; dlsym" run/hooks.cpp run/dispatch.cpp)
+add_guest_library(ferry-preload "cu*; dlsym" run/hooks.cpp run/dispatch.cpp run/stream_turn.cpp)
 target_compile_options(ferry-preload PRIVATE -fno-exceptions)
 add_guest_library(ferry-run ferry_run_engine run/engine.cpp run/guest_backend.cpp)
 

@@ -3,7 +3,10 @@
 #include "guests/guest.hpp"
 
 #include <cuda.h>
+#include <dlfcn.h>
 
+#include <atomic>
+#include <chrono>
 #include <thread>
 
 namespace guest {
@@ -14,13 +17,60 @@ inline CUdeviceptr allocate(std::size_t count) {
   return data;
 }
 
-inline std::jthread in_this_context(const std::function<void()>& work) {
+inline CUstream new_stream(unsigned flags = CU_STREAM_NON_BLOCKING) {
+  CUstream stream = nullptr;
+  must(cuStreamCreate(&stream, flags));
+  return stream;
+}
+
+inline std::function<void()> with_this_context(const std::function<void()>& work) {
   CUcontext context = nullptr;
   must(cuCtxGetCurrent(&context));
-  return std::jthread([=] {
+  return [=] {
     must(cuCtxSetCurrent(context));
     work();
-  });
+  };
+}
+
+inline std::jthread in_this_context(const std::function<void()>& work) {
+  return std::jthread(with_this_context(work));
+}
+
+template <class Function>
+Function* from_library(const char* symbol) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), symbol));
+}
+
+/// As the CUDA runtime does it: even the look-up function is looked up, and each entry is asked
+/// for by the version that brought it.
+template <class Function>
+Function* from_look_up(const char* name, cuuint64_t flags) {
+  void* found = nullptr;
+  must(from_library<decltype(cuGetProcAddress)>("cuGetProcAddress_v2")("cuGetProcAddress", &found,
+                                                                       12000, 0, nullptr));
+  must(reinterpret_cast<decltype(&cuGetProcAddress)>(found)(name, &found, flags == 2 ? 7000 : 3020,
+                                                            flags, nullptr));
+  return reinterpret_cast<Function*>(found);
+}
+
+/// Whether `work` returns while `gated` is held back.
+inline bool returns_before(CUstream gated, const std::function<void()>& work) {
+  enum state : unsigned char { closed, opened, timed_out };
+  std::atomic<state> gate = closed;
+  must(cuLaunchHostFunc(
+      gated,
+      [](void* data) {
+        auto& held = *static_cast<std::atomic<state>*>(data);
+        for (int waited = 0; waited < 1000 && held == closed; ++waited) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        }
+        held = timed_out;
+      },
+      &gate));
+  work();
+  const bool in_time = gate.exchange(opened) == closed;
+  must(cuStreamSynchronize(gated));
+  return in_time;
 }
 
 /// All but the last of the rows that `host` has room for. `Request` may also be `CUDA_MEMCPY3D`.
@@ -46,5 +96,9 @@ void wasteful_allocations();
 void copy_in_a_constructor();
 void copy_while_cancelled();
 void hand_over_a_pinned_block();
+
+void write_during_downloads();
+void work_beside_a_waiting_copy();
+void copy_beside_waiting_calls();
 
 }  // namespace guest

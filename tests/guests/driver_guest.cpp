@@ -1,11 +1,9 @@
 // A program on CUDA's driver API. It runs on the real driver and on the stand-in.
 #include "guests/driver_calls.hpp"
 
-#include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <fstream>
@@ -34,12 +32,6 @@ CUcontext start() {
   return context;
 }
 
-CUstream new_stream() {
-  CUstream stream = nullptr;
-  must(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
-  return stream;
-}
-
 /// In pieces too small for ferry, so that it does not check itself.
 bytes contents_of(CUdeviceptr data, std::size_t count) {
   must(cuCtxSynchronize());
@@ -58,23 +50,6 @@ void round_trip(unsigned seed = 1) {
   must(cuMemcpyDtoH(back.data(), gpu, size));
   must(cuMemFree(gpu));
   expect(back == sent, "a round trip");
-}
-
-template <class Function>
-Function* from_library(const char* symbol) {
-  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), symbol));
-}
-
-/// As the CUDA runtime does it: even the look-up function is looked up, and each entry is asked
-/// for by the version that brought it.
-template <class Function>
-Function* from_look_up(const char* name, cuuint64_t flags) {
-  void* found = nullptr;
-  must(from_library<decltype(cuGetProcAddress)>("cuGetProcAddress_v2")("cuGetProcAddress", &found,
-                                                                       12000, 0, nullptr));
-  must(reinterpret_cast<decltype(&cuGetProcAddress)>(found)(name, &found, flags == 2 ? 7000 : 3020,
-                                                            flags, nullptr));
-  return reinterpret_cast<Function*>(found);
 }
 
 void entries() {
@@ -214,26 +189,6 @@ void ordering() {
   after_late_write(stream, [&](auto... all) { return cuMemcpyDtoHAsync(all..., stream); });
 }
 
-/// Whether `work` returns while `gated` is held back.
-bool returns_before(CUstream gated, const std::function<void()>& work) {
-  enum state : unsigned char { closed, opened, timed_out };
-  std::atomic<state> gate = closed;
-  must(cuLaunchHostFunc(
-      gated,
-      [](void* data) {
-        auto& held = *static_cast<std::atomic<state>*>(data);
-        for (int waited = 0; waited < 1000 && held == closed; ++waited) {
-          std::this_thread::sleep_for(1ms);
-        }
-        held = timed_out;
-      },
-      &gate));
-  work();
-  const bool in_time = gate.exchange(opened) == closed;
-  must(cuStreamSynchronize(gated));
-  return in_time;
-}
-
 void gates() {
   start();
   const bytes sent = random_bytes(16 * mib);
@@ -298,6 +253,30 @@ void contexts() {
   }
 }
 
+void green_context() {
+#if CUDA_VERSION >= 12040
+  start();
+  CUdevResource multiprocessors{};
+  CUdevResourceDesc description = nullptr;
+  CUgreenCtx green = nullptr;
+  CUcontext context = nullptr;
+  must(cuDeviceGetDevResource(0, &multiprocessors, CU_DEV_RESOURCE_TYPE_SM));
+  must(cuDevResourceGenerateDesc(&description, &multiprocessors, 1));
+  must(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+  must(cuCtxFromGreenCtx(&context, green));
+  must(cuCtxSetCurrent(context));
+  // A pool's memory has no context, so only the current one can tell against this copy.
+  CUdeviceptr pooled = 0;
+  const bytes sent = random_bytes(size);
+  must(cuMemAllocAsync(&pooled, size, nullptr));
+  must(cuMemcpyHtoD(pooled, sent.data(), size));
+  expect(contents_of(pooled, size) == sent, "an upload");
+  must(cuGreenCtxDestroy(green));
+  start();
+  round_trip();
+#endif
+}
+
 void threads() {
   start();
   std::vector<std::jthread> all(6);
@@ -357,6 +336,7 @@ int run(int count, char** words) {
                     {"errors", errors},
                     {"capture", capture},
                     {"contexts", contexts},
+                    {"green", green_context},
                     {"threads", threads},
                     {"children", children},
                     {"quiet", quiet},
@@ -366,6 +346,9 @@ int run(int count, char** words) {
                     {"constructor", started(copy_in_a_constructor)},
                     {"cancelled", started(copy_while_cancelled)},
                     {"handover", started(hand_over_a_pinned_block)},
+                    {"writes", started(write_during_downloads)},
+                    {"waiting-copy", started(work_beside_a_waiting_copy)},
+                    {"waiting-calls", started(copy_beside_waiting_calls)},
                     {"die", [] { _exit(3); }}},
                    count, words);
 }

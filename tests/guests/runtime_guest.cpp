@@ -1,5 +1,6 @@
 // A program on the static CUDA runtime, which only the real driver can serve.
 #include "guests/guest.hpp"
+#include "guests/raced_download.hpp"
 
 #include <cuda_runtime_api.h>
 
@@ -16,9 +17,9 @@ constexpr std::size_t pitch = 4096;
 constexpr std::size_t height = 1000;
 constexpr std::size_t size = pitch * height;
 
-void* allocate() {
+void* allocate(std::size_t count = size) {
   void* gpu = nullptr;
-  must(cudaMalloc(&gpu, size));
+  must(cudaMalloc(&gpu, count));
   return gpu;
 }
 
@@ -70,12 +71,54 @@ void legacy() {
   }
 }
 
+/// Each way in which the runtime queues a write without a kernel of the program's.
+void writes() {
+  void* gpu = allocate(raced_bytes);
+  void* last = static_cast<char*>(gpu) + raced_bytes - 1;
+  void* twos = allocate();
+  must(cudaMemset(twos, 2, size));
+  cudaStream_t other = nullptr;
+  cudaGraph_t captured = nullptr;
+  cudaGraphExec_t graph = nullptr;
+  must(cudaStreamCreate(&other));
+  must(cudaStreamBeginCapture(other, cudaStreamCaptureModeGlobal));
+  must(cudaMemsetAsync(last, 2, 1, other));
+  must(cudaStreamEndCapture(other, &captured));
+  must(cudaGraphInstantiate(&graph, captured, 0));
+  const auto race = [&](const std::function<cudaError_t()>& write, int line = __builtin_LINE()) {
+    must(cudaMemset(gpu, 1, raced_bytes));
+    expect_to_come_after(
+        [&](void* back) { must(cudaMemcpy(back, gpu, raced_bytes, cudaMemcpyDeviceToHost)); },
+        [&] { must(write(), line); }, line);
+  };
+  constexpr cudaMemcpyKind within = cudaMemcpyDeviceToDevice;
+  race([&] { return cudaMemset(last, 2, 1); });
+  race([&] { return cudaMemsetAsync(last, 2, 1, cudaStreamPerThread); });
+  race([&] { return cudaMemset2DAsync(last, 1, 2, 1, 1, other); });
+  race([&] { return cudaMemcpy(last, twos, 1, within); });
+  race([&] { return cudaMemcpy_ptds(last, twos, 1, within); });
+  race([&] { return cudaMemcpyAsync(last, twos, 1, within, other); });
+  race([&] { return cudaMemcpyPeerAsync(last, 0, twos, 0, 1, other); });
+  race([&] { return cudaGraphLaunch(graph, other); });
+#if CUDART_VERSION >= 13000
+  race([&] {
+    const std::size_t count = 1;
+    std::size_t first = 0;
+    cudaMemcpyAttributes in_order{};
+    in_order.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+    return cudaMemcpyBatchAsync(&last, &twos, &count, 1, &in_order, &first, 1, other);
+  });
+#endif
+}
+
 }  // namespace
 }  // namespace guest
 
 int main(int count, char** words) {
   using namespace guest;
-  return run_named(
-      {{"copies", copies}, {"legacy", legacy}, {"reset", [] { must(cudaDeviceReset()); }}}, count,
-      words);
+  return run_named({{"copies", copies},
+                    {"legacy", legacy},
+                    {"writes", writes},
+                    {"reset", [] { must(cudaDeviceReset()); }}},
+                   count, words);
 }

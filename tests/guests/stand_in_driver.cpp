@@ -16,6 +16,7 @@
 
 struct CUctx_st {
   unsigned long long id;
+  bool green = false;
 };
 
 namespace {
@@ -30,6 +31,8 @@ pid_t owner = 0;
 std::atomic<unsigned long long> last_id = 0;
 CUctx_st primary{};
 thread_local CUcontext current = nullptr;
+/// Its address is every blocking stream, which shares the legacy stream's queue.
+char blocking_stream = 0;
 
 CUresult attempt(const std::function<void()>& work) {
   if (owner != getpid()) {
@@ -48,13 +51,15 @@ CUresult attempt(const std::function<void()>& work) {
   }
 }
 
+bool is_blocking(CUstream stream) { return static_cast<void*>(stream) == &blocking_stream; }
+
 /// Each thread has a stream of its own, which shows a copy that waits for the wrong one.
 cudaStream_t queue_of(CUstream stream, bool per_thread = false) {
   if (stream == CU_STREAM_PER_THREAD || (stream == nullptr && per_thread)) {
     thread_local cudaStream_t own = gpu->create_stream(false);
     return own;
   }
-  return stream == nullptr ? cudaStreamLegacy : stream;
+  return stream == nullptr || is_blocking(stream) ? cudaStreamLegacy : stream;
 }
 
 bool is_a(const std::byte* data, memory_kind kind) { return gpu->locate(data).kind == kind; }
@@ -179,6 +184,32 @@ CUresult cuCtxSynchronize() {
   return attempt([] { gpu->synchronize_device(); });
 }
 
+#if CUDA_VERSION >= 12040
+CUresult cuDeviceGetDevResource(CUdevice /*device*/, CUdevResource* resource,
+                                CUdevResourceType type) {
+  return attempt([=] { resource->type = type; });
+}
+CUresult cuDevResourceGenerateDesc(CUdevResourceDesc* description, CUdevResource* resources,
+                                   unsigned /*count*/) {
+  return attempt([=] { *description = reinterpret_cast<CUdevResourceDesc>(resources); });
+}
+CUresult cuGreenCtxCreate(CUgreenCtx* green, CUdevResourceDesc /*description*/, CUdevice /*device*/,
+                          unsigned /*flags*/) {
+  return attempt([=] { *green = reinterpret_cast<CUgreenCtx>(new CUctx_st{++last_id, true}); });
+}
+CUresult cuCtxFromGreenCtx(CUcontext* context, CUgreenCtx green) {
+  return attempt([=] { *context = reinterpret_cast<CUcontext>(green); });
+}
+CUresult cuGreenCtxDestroy(CUgreenCtx /*green*/) { return cuCtxSetCurrent(nullptr); }
+CUresult cuStreamGetGreenCtx(CUstream /*stream*/, CUgreenCtx* green) {
+  return attempt(
+      [=] { *green = current->green ? reinterpret_cast<CUgreenCtx>(current) : nullptr; });
+}
+#endif
+
+CUresult cuMemAllocAsync(CUdeviceptr* data, std::size_t bytes, CUstream /*stream*/) {
+  return allocate(memory_kind::device, data, bytes);
+}
 CUresult cuMemAlloc_v2(CUdeviceptr* data, std::size_t bytes) {
   const cuMemAlloc_v2_params arguments{data, bytes};
   return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemAlloc_v2, &arguments,
@@ -247,8 +278,19 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
-  return attempt([=] { *stream = gpu->create_stream(false); });
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return attempt([=] {
+    *stream = flags == CU_STREAM_DEFAULT ? reinterpret_cast<CUstream>(&blocking_stream)
+                                         : gpu->create_stream(false);
+  });
+}
+CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) {
+  const bool blocking =
+      stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD || is_blocking(stream);
+  return attempt([=] { *flags = blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING; });
+}
+CUresult cuStreamGetCtx(CUstream /*stream*/, CUcontext* context) {
+  return attempt([=] { *context = current; });
 }
 CUresult cuStreamDestroy_v2(CUstream stream) {
   return attempt([=] { gpu->destroy(stream); });

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import threading
 
 import numpy as np
 
@@ -29,6 +30,40 @@ def with_torch():
     given.copy_(torch.from_numpy(DATA))
     graph.replay()
     return [result.cpu().numpy(), *(each.detach().cpu().numpy() for each in model.parameters())]
+
+
+def with_torch_threads():
+    """Kernels that another thread launches once a download has begun must come after it."""
+    import torch
+
+    on_gpu = torch.empty(16384, 4096, device="cuda")
+    last, ones = on_gpu[-256:], torch.ones(4096, 4096, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        last.fill_(2)
+
+    def once_begun(write, back, watching):
+        write()
+        torch.cuda.synchronize()
+        watching.wait()
+        while back[0, 0] == 0:
+            pass
+        write()
+
+    for write in [
+        lambda: last.fill_(2),
+        lambda: torch.mm(ones[:256], ones, out=last),
+        lambda: torch.addmm(ones[0], ones[:256], ones, out=last),
+        graph.replay,
+    ]:
+        back, watching = np.zeros(on_gpu.shape, np.float32), threading.Barrier(2)
+        writer = threading.Thread(target=once_begun, args=(write, back, watching))
+        writer.start()
+        watching.wait()
+        on_gpu.fill_(1)
+        torch.from_numpy(back).copy_(on_gpu)
+        writer.join()
+        yield back
 
 
 def with_cupy():

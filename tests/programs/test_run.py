@@ -6,6 +6,8 @@ import pytest
 from command import BUILD, FERRY, NO_GPU, ferry, on_gpu, on_host, run
 from guests import DRIVER, DRIVER_GUEST, GUESTS, accelerated, each_launcher, tally
 
+FRAMEWORKS = pathlib.Path(__file__).parent / "frameworks.py"
+
 
 def unnoticed(*command, env=DRIVER):
     """Runs a guest with and without ferry, and returns the statistics."""
@@ -26,7 +28,10 @@ def unnoticed(*command, env=DRIVER):
         ("errors", 2, "a CUDA array, a volume, or arguments in doubt"),
         ("capture", 1, "a stream is being captured"),
         ("contexts", 14, None),
+        ("green", 2, "a green context, or the memory of another"),
         ("threads", 12, None),
+        ("writes", 8, None),
+        ("waiting-copy", 2, None),
         ("children", 6, None),
         ("quiet", 0, "pinned already"),
     ],
@@ -35,6 +40,15 @@ def test_a_driver_program_cannot_tell(scenario, copies, passed_on):
     stats = unnoticed(DRIVER_GUEST, scenario)
     assert accelerated(stats) == copies, stats
     assert passed_on is None or f"passed on: {passed_on}" in tally(stats)
+
+
+@on_host
+def test_a_copy_does_not_wait_for_calls_that_may_be_waiting_for_it():
+    stats = unnoticed(DRIVER_GUEST, "waiting-calls")
+    assert (accelerated(stats), tally(stats)["passed on: another thread's call is under way"]) == (
+        2,
+        2,
+    )
 
 
 @on_host
@@ -56,10 +70,21 @@ def test_a_static_runtime_program_cannot_tell():
 
 
 @on_gpu
+def test_the_runtimes_work_waits_for_another_threads_copy():
+    assert accelerated(unnoticed(GUESTS / "runtime_guest", "writes")) >= 8
+
+
+@on_gpu
+def test_a_frameworks_kernels_wait_for_another_threads_copy():
+    pytest.importorskip("torch")
+    assert accelerated(unnoticed(sys.executable, FRAMEWORKS, "torch_threads")) > 0
+
+
+@on_gpu
 @pytest.mark.parametrize("framework", ["torch", "cupy", "jax"])
 def test_a_framework_gives_the_same_bits(framework):
     pytest.importorskip(framework)
-    stats = unnoticed(sys.executable, pathlib.Path(__file__).parent / "frameworks.py", framework)
+    stats = unnoticed(sys.executable, FRAMEWORKS, framework)
     print(stats)
     assert tally(stats)
     assert framework != "torch" or accelerated(stats) > 0
@@ -120,6 +145,18 @@ for library in [ctypes.CDLL(None), ctypes.CDLL("", handle=0)]:
     assert not hasattr(library, "cuGetProcAddress_v2")
 """
     ferry("run", sys.executable, "-c", program)
+
+
+@on_host
+def test_a_program_that_probes_for_a_newer_driver_finds_none():
+    program = """
+import ctypes
+driver = ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+for library in [driver, ctypes.CDLL(None), ctypes.CDLL("", handle=0)]:
+    assert hasattr(library, "cuMemsetD8Async")
+    assert not hasattr(library, "cuMemcpyBatchAsync_v2")
+"""
+    ferry("run", sys.executable, "-c", program, env=DRIVER)
 
 
 @each_launcher

@@ -3,6 +3,7 @@
 #include "driver/loaded_driver.hpp"
 #include "driver/uncancellable.hpp"
 #include "run/protocol.hpp"
+#include "run/stream_turn.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -40,6 +41,7 @@ void load_engine() {
   pthread_atfork(nullptr, nullptr, [] {
     engine = nullptr;
     may_load = false;
+    abandon_turns();
   });
   if (void* library = dlopen(path.data(), RTLD_NOW | RTLD_LOCAL)) {
     engine = static_cast<const engine_calls*>(dlsym(library, "ferry_run_engine"));
@@ -68,6 +70,21 @@ void count(outcome result, std::size_t bytes) {
   }
 }
 
+outcome try_engine(const copy_call& call, bool up) {
+  if (may_load) {
+    load_engine();
+  }
+  const engine_calls* calls = engine;
+  if (calls == nullptr) {
+    return outcome::no_engine;
+  }
+  if (const std::optional<outcome> refusal = calls->refuse(call, up)) {
+    return *refusal;
+  }
+  const exclusive_turn turn(call.stream, !may_be_queued(call, up));
+  return turn.granted() ? calls->copy(call, up) : outcome::other_call;
+}
+
 outcome try_large(const copy_call& call) {
   if (!call.plain || call.src.data == nullptr || call.dst.data == nullptr) {
     return outcome::unusual;
@@ -94,25 +111,18 @@ outcome try_large(const copy_call& call) {
   if (!up && call.bytes() < smallest_accelerated_download) {
     return outcome::small;
   }
-  if (may_load) {
-    load_engine();
-  }
-  const engine_calls* calls = engine;
-  return calls == nullptr ? outcome::no_engine : calls->copy(call, up);
+  return try_engine(call, up);
 }
 
 }  // namespace
 
-bool try_to_accelerate(copy_call call, bool per_thread) noexcept {
+bool try_to_accelerate(const copy_call& call) noexcept {
   if (inside) {
     return false;
   }
   const int program_errno = errno;
   outcome result = outcome::small;
   if (call.bytes() >= smallest_accelerated) {
-    if (call.stream == nullptr) {
-      call.stream = per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
-    }
     const uncancellable whole;
     inside = true;
     result = try_large(call);

@@ -6,8 +6,8 @@
 // uses no C++ runtime, and does nothing until a copy comes.
 namespace ferry::tools {
 
-/// Whether ferry has made the copy. If not, the driver must.
-[[nodiscard]] bool try_to_accelerate(copy_call call, bool per_thread) noexcept;
+/// Whether ferry has made the copy. If not, the driver must. Its stream is never handle 0.
+[[nodiscard]] bool try_to_accelerate(const copy_call& call) noexcept;
 
 /// 0 for a context that the engine has not used.
 [[nodiscard]] std::uint64_t engine_id_of(CUcontext context) noexcept;

@@ -7,7 +7,6 @@
 #include "run/guest_backend.hpp"
 #include "run/protocol.hpp"
 #include "system/backoff.hpp"
-#include "system/byte_size.hpp"
 #include "system/process.hpp"
 #include "system/topology.hpp"
 
@@ -18,9 +17,6 @@ using detail::memory_kind;
 using detail::piece;
 using detail::side;
 
-/// The driver has room to take a smaller upload without waiting for its stream, and a program may
-/// count on that: it may open the stream's gate only after the call.
-constexpr std::size_t smallest_upload_that_waits = 16 * detail::mib;
 constexpr std::chrono::microseconds idle_stream_latency{200};
 constexpr std::chrono::seconds longest_wait_for_topology{5};
 
@@ -92,7 +88,7 @@ bool wait_for_earlier_work(const copy_call& call, bool up) {
   guest_backend& gpu = guest_backend::get();
   const detail::owned_event earlier;
   gpu.record(earlier.get(), call.stream);
-  if (!up || !call.asynchronous || call.bytes() >= smallest_upload_that_waits) {
+  if (!may_be_queued(call, up)) {
     gpu.synchronize(earlier.get());
     return true;
   }
@@ -123,7 +119,7 @@ void move_bytes(const copy_call& call, bool up) {
         dma_end({all, opposite(host), host, true}), all.bytes);
 }
 
-outcome accelerate(const copy_call& call, bool up) {
+std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
   if (detail::past_cleanup()) {
     return outcome::no_engine;
   }
@@ -144,11 +140,26 @@ outcome accelerate(const copy_call& call, bool up) {
   if (!up && detail::workers_for(gpu.current_device()).threads() == 1) {
     return outcome::one_cpu;
   }
+  return std::nullopt;
+}
+
+outcome accelerate(const copy_call& call, bool up) {
+  // The wait for the stream's turn may have been long.
+  if (detail::past_cleanup()) {
+    return outcome::no_engine;
+  }
+  const capture_tolerance tolerant;
   if (!wait_for_earlier_work(call, up)) {
     return outcome::busy_stream;
   }
   move_bytes(call, up);
   return up ? outcome::accelerated_up : outcome::accelerated_down;
+}
+
+std::optional<outcome> refuse(const copy_call& call, bool up) noexcept {
+  std::optional<outcome> reason = outcome::failed;
+  detail::attempt([&] { reason = reason_to_refuse(call, up); });
+  return reason;
 }
 
 outcome copy(const copy_call& call, bool up) noexcept {
@@ -171,5 +182,5 @@ void forget(std::uint64_t destroyed) noexcept {
 }  // namespace
 }  // namespace ferry::tools
 
-const ferry::tools::engine_calls ferry_run_engine{ferry::tools::copy, ferry::tools::id_of,
-                                                  ferry::tools::forget};
+const ferry::tools::engine_calls ferry_run_engine{ferry::tools::refuse, ferry::tools::copy,
+                                                  ferry::tools::id_of, ferry::tools::forget};

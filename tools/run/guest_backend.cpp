@@ -45,6 +45,15 @@ void require(CUresult status, const char* symbol) {
 
 CUdeviceptr unified(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
 
+/// Such a context borrows the primary one and ends by a call of its own, so the engine could not
+/// tell when its ring is gone. A driver before 12.4 has none, and lacks this call.
+bool current_context_is_green() {
+  void* green = nullptr;
+  return try_call<CUresult(CUstream, void**), "cuStreamGetGreenCtx">(CU_STREAM_LEGACY, &green) ==
+             CUDA_SUCCESS &&
+         green != nullptr;
+}
+
 }  // namespace
 
 guest_backend& guest_backend::get() {
@@ -71,7 +80,7 @@ guest_backend::guest_backend() {
 bool guest_backend::enter_current_context() {
   CUcontext context = nullptr;
   FERRY_DRIVER(cuCtxGetCurrent, &context);
-  if (context == nullptr) {
+  if (context == nullptr || current_context_is_green()) {
     return false;
   }
   CUdevice gpu = 0;

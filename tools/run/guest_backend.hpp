@@ -20,7 +20,8 @@ class guest_backend final : public detail::backend {
   /// It is also the engine library's `active_backend`.
   [[nodiscard]] static guest_backend& get();
 
-  /// Makes the thread's context its current device. False if it has none, or its GPU has too many.
+  /// Makes the thread's context its current device. False if it has none or a green one, or if its
+  /// GPU has too many.
   [[nodiscard]] bool enter_current_context();
   [[nodiscard]] std::uint64_t id_of(CUcontext context);
   void forget(std::uint64_t destroyed);

@@ -2,11 +2,14 @@
 // linker, `dlsym` and `cuGetProcAddress`.
 #include "driver/loaded_driver.hpp"
 #include "run/dispatch.hpp"
+#include "run/stand_ins.hpp"
+#include "run/stream_turn.hpp"
+#include "run/work_calls.hpp"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstring>
-#include <utility>
 
 #undef cuGetProcAddress
 
@@ -26,47 +29,28 @@ dlsym_function* real_dlsym() noexcept {
   }));
 }
 
-/// Gives out stand-ins for entries of one type. Each calls the very entry that it stands for, so
-/// another library that intercepts the same call can never be sent back to itself.
-template <class Handler, class Function>
-class stand_ins;
-
-template <class Handler, class... Args>
-class stand_ins<Handler, CUresult(Args...)> {
- public:
-  /// `real` itself once all are taken.
-  static void* wrap(void* real) noexcept {
-    return wrap_in(reinterpret_cast<function*>(real), std::make_index_sequence<slots>());
+template <bool PerThread>
+CUstream explicit_stream(CUstream given) noexcept {
+  if (given != nullptr) {
+    return given;
   }
+  return PerThread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+}
 
- private:
-  using function = CUresult(Args...);
-  static constexpr std::size_t slots = 8;
-
-  template <std::size_t Slot>
-  static CUresult call(Args... args) {
-    return Handler::handle(reals[Slot].load(std::memory_order_relaxed), args...);
+template <bool PerThread>
+struct on_work {
+  static CUresult handle(auto* real, auto... args) {
+    const shared_turn turn(explicit_stream<PerThread>(stream_among(args...)));
+    return real(args...);
   }
-
-  template <std::size_t... Slot>
-  static void* wrap_in(function* real, std::index_sequence<Slot...> /*slots*/) noexcept {
-    constexpr std::array<function*, slots> calls{call<Slot>...};
-    for (std::size_t slot = 0; slot < slots; ++slot) {
-      function* held = nullptr;
-      if (reals[slot].compare_exchange_strong(held, real) || held == real) {
-        return reinterpret_cast<void*>(calls[slot]);
-      }
-    }
-    return reinterpret_cast<void*>(real);
-  }
-
-  static constinit inline std::array<std::atomic<function*>, slots> reals{};
 };
 
 template <bool PerThread>
 struct on_copy {
   static CUresult handle(auto* real, auto... args) {
-    return try_to_accelerate(describe(args...), PerThread) ? CUDA_SUCCESS : real(args...);
+    copy_call call = describe(args...);
+    call.stream = explicit_stream<PerThread>(call.stream);
+    return try_to_accelerate(call) ? CUDA_SUCCESS : on_work<PerThread>::handle(real, args...);
   }
 };
 
@@ -103,15 +87,19 @@ struct entry {
 
 constexpr cuuint64_t per_thread_flag = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
 
-#define FERRY_ENTRIES(name, version, suffix, parameters, ...)                          \
-  entry{#name #version,  #name, 3020,                                                  \
-        per_thread_flag, 0,     stand_ins<on_copy<false>, CUresult parameters>::wrap}, \
-      entry{#name #version #suffix,                                                    \
-            #name,                                                                     \
-            7000,                                                                      \
-            0,                                                                         \
-            per_thread_flag,                                                           \
-            stand_ins<on_copy<true>, CUresult parameters>::wrap},
+constexpr int first_per_thread = 7000;
+
+// clang-format off
+#define FERRY_ENTRIES(handler, since, name, symbol, suffix, parameters) \
+  entry{symbol, name, since, per_thread_flag, 0, \
+        stand_ins<handler<false>, CUresult parameters>::wrap}, \
+  entry{symbol suffix, name, std::max(since, first_per_thread), 0, per_thread_flag, \
+        stand_ins<handler<true>, CUresult parameters>::wrap},
+// clang-format on
+#define FERRY_COPY_ENTRIES(name, version, suffix, parameters, ...) \
+  FERRY_ENTRIES(on_copy, 3020, #name, #name #version, #suffix, parameters)
+#define FERRY_WORK_ENTRIES(since, name, version, suffix, parameters, ...) \
+  FERRY_ENTRIES(on_work, since, #name, #name #version, #suffix, parameters)
 
 /// The first that fits is taken.
 constexpr std::array entries{entry{"cuGetProcAddress_v2", "cuGetProcAddress", 12000, 0, 0,
@@ -120,9 +108,13 @@ constexpr std::array entries{entry{"cuGetProcAddress_v2", "cuGetProcAddress", 12
                                    stand_ins<on_lookup, first_lookup>::wrap},
                              entry{"cuCtxDestroy_v2", "cuCtxDestroy", 4000, 0, 0,
                                    stand_ins<on_destroy, CUresult(CUcontext)>::wrap},
-                             FERRY_FOR_EACH_COPY_CALL(FERRY_ENTRIES)};
+                             FERRY_FOR_EACH_COPY_CALL(FERRY_COPY_ENTRIES)
+                                 FERRY_FOR_EACH_WORK_CALL(FERRY_WORK_ENTRIES)};
 
 const entry* entry_with_symbol(const char* symbol) noexcept {
+  if (std::strncmp(symbol, "cu", 2) != 0) {
+    return nullptr;
+  }
   for (const entry& each : entries) {
     if (std::strcmp(each.symbol, symbol) == 0) {
       return &each;
@@ -154,7 +146,12 @@ CUresult on_lookup::handle(auto* real, const char* name, void** found, int versi
   return status;
 }
 
-/// Without a driver, a program that probes for one must not find the symbols exported here.
+void* in_loaded_driver(const char* symbol) noexcept {
+  void* driver = loaded_driver();
+  return driver == nullptr ? nullptr : real_dlsym()(driver, symbol);
+}
+
+/// A program that probes for a driver, or for a newer one, must not find the symbols exported here.
 void* dlsym_past_ferry(void* /*library*/, const char* symbol) {
   return real_dlsym()(RTLD_NEXT, symbol);
 }
@@ -169,7 +166,7 @@ bool is_ferrys(void* address) noexcept {
 void* dlsym_and_wrap(void* library, const char* symbol) {
   void* real = real_dlsym()(library, symbol);
   if (real != nullptr && is_ferrys(real)) {
-    return loaded_driver() != nullptr ? real : dlsym_past_ferry(library, symbol);
+    return in_loaded_driver(symbol) != nullptr ? real : dlsym_past_ferry(library, symbol);
   }
   return real == nullptr ? nullptr : entry_with_symbol(symbol)->wrap(real);
 }
@@ -179,8 +176,7 @@ template <class Handler, class... Args>
 CUresult call_next(std::atomic<void*>& next, const char* symbol, Args... args) {
   auto* real = reinterpret_cast<CUresult (*)(Args...)>(remembered(next, [symbol] {
     void* global = real_dlsym()(RTLD_NEXT, symbol);
-    void* driver = global == nullptr ? loaded_driver() : nullptr;
-    return driver == nullptr ? global : real_dlsym()(driver, symbol);
+    return global != nullptr ? global : in_loaded_driver(symbol);
   }));
   return real == nullptr ? CUDA_ERROR_NOT_INITIALIZED : Handler::handle(real, args...);
 }
@@ -195,7 +191,7 @@ extern "C" __attribute__((used)) dlsym_function* ferry_choose_dlsym(void* librar
     return real_dlsym();
   }
   if (library == RTLD_DEFAULT) {
-    return loaded_driver() != nullptr ? real_dlsym() : dlsym_past_ferry;
+    return in_loaded_driver(symbol) != nullptr ? real_dlsym() : dlsym_past_ferry;
   }
   return dlsym_and_wrap;
 }
@@ -249,12 +245,16 @@ dlsym:
     return call_next<handler>(next, #symbol, __VA_ARGS__);                       \
   }
 
-#define FERRY_EXPORTS(name, version, suffix, parameters, ...)          \
+#define FERRY_COPY_EXPORTS(name, version, suffix, parameters, ...)     \
   FERRY_EXPORT(name##version, on_copy<false>, parameters, __VA_ARGS__) \
   FERRY_EXPORT(name##version##suffix, on_copy<true>, parameters, __VA_ARGS__)
+#define FERRY_WORK_EXPORTS(since, name, version, suffix, parameters, ...) \
+  FERRY_EXPORT(name##version, on_work<false>, parameters, __VA_ARGS__)    \
+  FERRY_EXPORT(name##version##suffix, on_work<true>, parameters, __VA_ARGS__)
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
-FERRY_FOR_EACH_COPY_CALL(FERRY_EXPORTS)
+FERRY_FOR_EACH_COPY_CALL(FERRY_COPY_EXPORTS)
+FERRY_FOR_EACH_WORK_CALL(FERRY_WORK_EXPORTS)
 FERRY_EXPORT(cuCtxDestroy_v2, on_destroy, (CUcontext context), context)
 FERRY_EXPORT(cuGetProcAddress, on_lookup,
              (const char* name, void** found, int version, cuuint64_t flags), name, found, version,

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 // What the three parts of `ferry run` share: the command, the small library that it preloads, and
 // the engine, which that library loads at the first copy worth speeding up.
@@ -20,6 +21,7 @@ enum class outcome : unsigned char {
   unusual,
   captured,
   busy_stream,
+  other_call,
   other_context,
   one_cpu,
   failed,
@@ -36,7 +38,8 @@ inline constexpr std::array outcome_names{
     "passed on: a CUDA array, a volume, or arguments in doubt",
     "passed on: a stream is being captured",
     "passed on: the driver may queue it without waiting",
-    "passed on: the memory of another context",
+    "passed on: another thread's call is under way",
+    "passed on: a green context, or the memory of another",
     "passed on: one CPU cannot beat the driver",
     "passed on: an error, which is the driver's to report",
     "passed on: the engine cannot start, or the process has forked or is exiting",
@@ -55,9 +58,19 @@ struct tally {
 inline constexpr const char* preload_library = "libferry-preload.so";
 inline constexpr const char* engine_library = "libferry-run.so";
 
+/// The driver has room to take a small upload without waiting for its stream, and a program may
+/// count on that: it may open the stream's gate only after the call.
+inline bool may_be_queued(const copy_call& call, bool up) noexcept {
+  constexpr std::size_t smallest_upload_that_waits = std::size_t{16} << 20U;
+  return up && call.asynchronous && call.bytes() < smallest_upload_that_waits;
+}
+
+/// A copy is plain, between pageable and device memory, and its stream is never handle 0.
 struct engine_calls {
-  /// Completes a plain copy between pageable and device memory, or says why the driver must. Its
-  /// stream is never handle 0.
+  /// Why the driver must make it, if it must. This may need the loader's lock, so it comes before
+  /// the stream's turn, for which a library's constructor could be waiting.
+  std::optional<outcome> (*refuse)(const copy_call& call, bool up) noexcept;
+  /// Completes one that this thread has just found no reason to refuse, or says why not.
   outcome (*copy)(const copy_call& call, bool up) noexcept;
   std::uint64_t (*id_of)(CUcontext context) noexcept;
   void (*forget)(std::uint64_t destroyed) noexcept;

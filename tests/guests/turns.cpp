@@ -1,0 +1,82 @@
+// Work that one thread queues while another is copying.
+#include "guests/driver_calls.hpp"
+#include "guests/raced_download.hpp"
+
+#include <array>
+#include <chrono>
+#include <utility>
+
+namespace guest {
+
+void write_during_downloads() {
+  const CUdeviceptr gpu = allocate(raced_bytes);
+  const CUdeviceptr last = gpu + raced_bytes - 1;
+  CUstream own = new_stream();
+  CUstream blocking = new_stream(CU_STREAM_DEFAULT);
+  const std::array<std::pair<CUstream, CUstream>, 4> readers_and_writers{
+      {{own, own}, {nullptr, CU_STREAM_LEGACY}, {nullptr, blocking}, {blocking, nullptr}}};
+  const auto race = [&](CUstream reader, const std::function<CUresult()>& write) {
+    must(cuMemsetD8Async(gpu, 1, raced_bytes, nullptr));
+    must(cuCtxSynchronize());
+    expect_to_come_after(
+        [&](unsigned char* back) {
+          must(cuMemcpyDtoHAsync(back, gpu, raced_bytes, reader));
+          must(cuStreamSynchronize(reader));
+        },
+        with_this_context([&] { must(write()); }));
+    must(cuCtxSynchronize());
+  };
+  for (const auto& streams : readers_and_writers) {
+    race(streams.first, [&] { return cuMemsetD8Async(last, 2, 1, streams.second); });
+  }
+  race(own, [&] {
+    return from_look_up<decltype(cuMemsetD8Async)>("cuMemsetD8Async", 0)(last, 2, 1, own);
+  });
+  const bytes twos(2 * mib, 2);
+  for (const std::size_t count : {std::size_t{1}, twos.size()}) {
+    race(nullptr, [&] { return cuMemcpyHtoD(last + 1 - count, twos.data(), count); });
+  }
+}
+
+void work_beside_a_waiting_copy() {
+  const CUdeviceptr gpu = allocate(4 * mib);
+  bytes back(2 * mib);
+  CUstream gated = new_stream();
+  CUstream other = new_stream();
+  must(cuMemcpyDtoH(back.data(), gpu, back.size()));
+  std::jthread copier;
+  expect(returns_before(gated,
+                        [&] {
+                          copier = in_this_context([&] {
+                            must(cuMemcpyDtoHAsync(back.data(), gpu, back.size(), gated));
+                          });
+                          std::this_thread::sleep_for(std::chrono::milliseconds(100));
+                          must(cuMemsetD8Async(gpu + 3 * mib, 2, 1, other));
+                          must(cuMemsetD8Async(gpu + 3 * mib, 2, 1, nullptr));
+                        }),
+         "a copy holds back other streams");
+}
+
+void copy_beside_waiting_calls() {
+  const bytes sent = random_bytes(mib);
+  const CUdeviceptr gpu = allocate(sent.size());
+  const CUdeviceptr watched = allocate(1);
+  CUstream gated = new_stream();
+  CUstream other = new_stream();
+  must(cuMemcpyHtoD(gpu, sent.data(), sent.size()));
+  // The second time, an interposer has learnt to ask each call for its stream.
+  for (CUstream stream : {other, other, gated}) {
+    unsigned char byte = 0;
+    std::jthread waiter;
+    expect(returns_before(gated,
+                          [&] {
+                            waiter = in_this_context(
+                                [&] { must(cuMemcpyDtoHAsync(&byte, watched, 1, gated)); });
+                            std::this_thread::sleep_for(std::chrono::milliseconds(200));
+                            must(cuMemcpyHtoDAsync(gpu, sent.data(), sent.size(), stream));
+                          }),
+           "a waiting call holds back a copy");
+  }
+}
+
+}  // namespace guest

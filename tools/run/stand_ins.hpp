@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <atomic>
+#include <utility>
+
+namespace ferry::tools {
+
+/// Gives out stand-ins for entries of one type. Each calls the very entry that it stands for, so
+/// another library that intercepts the same call can never be sent back to itself.
+template <class Handler, class Function>
+class stand_ins;
+
+template <class Handler, class... Args>
+class stand_ins<Handler, CUresult(Args...)> {
+ public:
+  /// `real` itself once all are taken.
+  static void* wrap(void* real) noexcept {
+    return wrap_in(reinterpret_cast<function*>(real), std::make_index_sequence<slots>());
+  }
+
+ private:
+  using function = CUresult(Args...);
+  static constexpr std::size_t slots = 8;
+
+  template <std::size_t Slot>
+  static CUresult call(Args... args) {
+    return Handler::handle(reals[Slot].load(std::memory_order_relaxed), args...);
+  }
+
+  template <std::size_t... Slot>
+  static void* wrap_in(function* real, std::index_sequence<Slot...> /*slots*/) noexcept {
+    constexpr std::array<function*, slots> calls{call<Slot>...};
+    for (std::size_t slot = 0; slot < slots; ++slot) {
+      function* held = nullptr;
+      if (reals[slot].compare_exchange_strong(held, real) || held == real) {
+        return reinterpret_cast<void*>(calls[slot]);
+      }
+    }
+    return reinterpret_cast<void*>(real);
+  }
+
+  static constinit inline std::array<std::atomic<function*>, slots> reals{};
+};
+
+}  // namespace ferry::tools
