@@ -99,6 +99,7 @@ void hand_over_a_pinned_block();
 
 void write_during_downloads();
 void work_beside_a_waiting_copy();
+void capture_beside_copies();
 void copy_beside_waiting_calls();
 
 }  // namespace guest

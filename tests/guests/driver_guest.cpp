@@ -348,6 +348,7 @@ int run(int count, char** words) {
                     {"handover", started(hand_over_a_pinned_block)},
                     {"writes", started(write_during_downloads)},
                     {"waiting-copy", started(work_beside_a_waiting_copy)},
+                    {"captures", started(capture_beside_copies)},
                     {"waiting-calls", started(copy_beside_waiting_calls)},
                     {"die", [] { _exit(3); }}},
                    count, words);

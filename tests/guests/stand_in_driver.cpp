@@ -33,6 +33,7 @@ CUctx_st primary{};
 thread_local CUcontext current = nullptr;
 /// Its address is every blocking stream, which shares the legacy stream's queue.
 char blocking_stream = 0;
+std::atomic<bool> capture_is_spoilt = false;
 
 CUresult attempt(const std::function<void()>& work) {
   if (owner != getpid()) {
@@ -60,6 +61,17 @@ cudaStream_t queue_of(CUstream stream, bool per_thread = false) {
     return own;
   }
   return stream == nullptr || is_blocking(stream) ? cudaStreamLegacy : stream;
+}
+
+/// The driver refuses most questions about a stream that is being captured, and spoils the capture.
+CUresult ask_about(CUstream stream, const std::function<void()>& answer) {
+  return attempt([&] {
+    if (gpu->is_capturing(queue_of(stream))) {
+      capture_is_spoilt = true;
+      throw ferry::cuda_error(cudaErrorStreamCaptureUnsupported, "");
+    }
+    answer();
+  });
 }
 
 bool is_a(const std::byte* data, memory_kind kind) { return gpu->locate(data).kind == kind; }
@@ -201,9 +213,9 @@ CUresult cuCtxFromGreenCtx(CUcontext* context, CUgreenCtx green) {
   return attempt([=] { *context = reinterpret_cast<CUcontext>(green); });
 }
 CUresult cuGreenCtxDestroy(CUgreenCtx /*green*/) { return cuCtxSetCurrent(nullptr); }
-CUresult cuStreamGetGreenCtx(CUstream /*stream*/, CUgreenCtx* green) {
-  return attempt(
-      [=] { *green = current->green ? reinterpret_cast<CUgreenCtx>(current) : nullptr; });
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* green) {
+  return ask_about(
+      stream, [=] { *green = current->green ? reinterpret_cast<CUgreenCtx>(current) : nullptr; });
 }
 #endif
 
@@ -287,10 +299,10 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) {
   const bool blocking =
       stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD || is_blocking(stream);
-  return attempt([=] { *flags = blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING; });
+  return ask_about(stream, [=] { *flags = blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING; });
 }
-CUresult cuStreamGetCtx(CUstream /*stream*/, CUcontext* context) {
-  return attempt([=] { *context = current; });
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  return ask_about(stream, [=] { *context = current; });
 }
 CUresult cuStreamDestroy_v2(CUstream stream) {
   return attempt([=] { gpu->destroy(stream); });
@@ -309,10 +321,12 @@ CUresult cuMemsetD8Async(CUdeviceptr data, unsigned char value, std::size_t byte
   });
 }
 CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode /*mode*/) {
-  return attempt([=] { gpu->queue_of(stream)->begin_capture(); });
+  return attempt([=] { gpu->queue_of(queue_of(stream))->begin_capture(); });
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* /*graph*/) {
-  return attempt([=] { static_cast<void>(gpu->queue_of(stream)->end_capture()); });
+  const CUresult status =
+      attempt([=] { static_cast<void>(gpu->queue_of(queue_of(stream))->end_capture()); });
+  return capture_is_spoilt.exchange(false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : status;
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return attempt([=] {

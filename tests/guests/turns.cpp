@@ -57,6 +57,32 @@ void work_beside_a_waiting_copy() {
          "a copy holds back other streams");
 }
 
+void capture_beside_copies() {
+  const CUdeviceptr gpu = allocate(6 * mib);
+  const bytes sent = random_bytes(2 * mib);
+  bytes back(2 * mib);
+  CUstream gated = new_stream();
+  CUstream other = new_stream();
+  must(cuMemcpyDtoH(back.data(), gpu, back.size()));
+  const auto capture = [&](unsigned flags) {
+    CUstream captured = new_stream(flags);
+    CUgraph graph = nullptr;
+    must(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    must(cuMemsetD8Async(gpu + 2 * mib, 2, 1, captured));
+    must(cuMemsetD8Async(gpu + 3 * mib, 2, 1, other));
+    must(cuMemcpyHtoDAsync(gpu + 4 * mib, sent.data(), sent.size(), other));
+    must(cuStreamEndCapture(captured, &graph));
+  };
+  std::jthread copier;
+  returns_before(gated, [&] {
+    copier =
+        in_this_context([&] { must(cuMemcpyDtoHAsync(back.data(), gpu, back.size(), gated)); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    capture(CU_STREAM_NON_BLOCKING);
+    capture(CU_STREAM_DEFAULT);
+  });
+}
+
 void copy_beside_waiting_calls() {
   const bytes sent = random_bytes(mib);
   const CUdeviceptr gpu = allocate(sent.size());

@@ -28,10 +28,9 @@ def unnoticed(*command, env=DRIVER):
         ("errors", 2, "a CUDA array, a volume, or arguments in doubt"),
         ("capture", 1, "a stream is being captured"),
         ("contexts", 14, None),
-        ("green", 2, "a green context, or the memory of another"),
+        ("green", 2, "a green context, or not the current one"),
         ("threads", 12, None),
         ("writes", 8, None),
-        ("waiting-copy", 2, None),
         ("children", 6, None),
         ("quiet", 0, "pinned already"),
     ],
@@ -40,6 +39,15 @@ def test_a_driver_program_cannot_tell(scenario, copies, passed_on):
     stats = unnoticed(DRIVER_GUEST, scenario)
     assert accelerated(stats) == copies, stats
     assert passed_on is None or f"passed on: {passed_on}" in tally(stats)
+
+
+def test_a_capture_survives_another_threads_copy():
+    assert accelerated(unnoticed(DRIVER_GUEST, "captures")) >= 2
+
+
+@on_host
+def test_a_waiting_copy_holds_back_no_other_stream():
+    assert accelerated(unnoticed(DRIVER_GUEST, "waiting-copy")) == 2
 
 
 @on_host

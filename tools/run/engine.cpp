@@ -125,11 +125,11 @@ std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
   }
   guest_backend& gpu = guest_backend::get();
   const capture_tolerance tolerant;
-  if (!gpu.enter_current_context() || !gpu.owns((up ? call.dst : call.src).data)) {
-    return outcome::other_context;
-  }
   if (gpu.is_capturing(call.stream)) {
     return outcome::captured;
+  }
+  if (!gpu.enter_context_of(call.stream) || !gpu.owns((up ? call.dst : call.src).data)) {
+    return outcome::other_context;
   }
   if (!within_bounds(call, up)) {
     return outcome::unusual;

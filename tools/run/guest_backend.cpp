@@ -47,9 +47,9 @@ CUdeviceptr unified(const void* address) { return reinterpret_cast<CUdeviceptr>(
 
 /// Such a context borrows the primary one and ends by a call of its own, so the engine could not
 /// tell when its ring is gone. A driver before 12.4 has none, and lacks this call.
-bool current_context_is_green() {
+bool is_in_green_context(CUstream stream) {
   void* green = nullptr;
-  return try_call<CUresult(CUstream, void**), "cuStreamGetGreenCtx">(CU_STREAM_LEGACY, &green) ==
+  return try_call<CUresult(CUstream, void**), "cuStreamGetGreenCtx">(stream, &green) ==
              CUDA_SUCCESS &&
          green != nullptr;
 }
@@ -77,10 +77,12 @@ guest_backend::guest_backend() {
   detail::watch_process();
 }
 
-bool guest_backend::enter_current_context() {
+bool guest_backend::enter_context_of(CUstream stream) {
   CUcontext context = nullptr;
-  FERRY_DRIVER(cuCtxGetCurrent, &context);
-  if (context == nullptr || current_context_is_green()) {
+  CUcontext current = nullptr;
+  FERRY_DRIVER(cuStreamGetCtx, stream, &context);
+  FERRY_DRIVER(cuCtxGetCurrent, &current);
+  if (context != current || is_in_green_context(stream)) {
     return false;
   }
   CUdevice gpu = 0;

@@ -39,7 +39,7 @@ inline constexpr std::array outcome_names{
     "passed on: a stream is being captured",
     "passed on: the driver may queue it without waiting",
     "passed on: another thread's call is under way",
-    "passed on: a green context, or the memory of another",
+    "passed on: a green context, or not the current one",
     "passed on: one CPU cannot beat the driver",
     "passed on: an error, which is the driver's to report",
     "passed on: the engine cannot start, or the process has forked or is exiting",

@@ -32,27 +32,37 @@ class line_lock {
   ~line_lock() { pthread_mutex_unlock(&line_mutex); }
 };
 
-/// A copy calls this before there is a line, so no call in one needs the loader's lock for it.
+/// One of the driver's entries that answer a question about a stream.
 template <class Answer>
-bool ask_driver(std::atomic<void*>& entry, const char* symbol, CUstream stream,
-                Answer& answer) noexcept {
-  const auto ask = reinterpret_cast<CUresult (*)(CUstream, Answer*)>(
-      remembered(entry, [symbol] { return find_in_driver(symbol); }));
-  return ask != nullptr && ask(stream, &answer) == CUDA_SUCCESS;
-}
+struct stream_query {
+  const char* symbol;
+  std::atomic<void*> entry = nullptr;
 
-/// False if the driver will not say. The call is then ordered by what is known of it.
-bool place(call_in_line& call, CUstream stream) noexcept {
-  static constinit std::atomic<void*> get_context = nullptr;
-  static constinit std::atomic<void*> get_flags = nullptr;
-  unsigned flags = 0;
-  call.stream = stream;
-  const bool has_context = ask_driver(get_context, "cuStreamGetCtx", stream, call.context);
-  const bool has_flags = ask_driver(get_flags, "cuStreamGetFlags", stream, flags);
-  if (!has_context || (has_flags && (flags & CU_STREAM_NON_BLOCKING) != 0)) {
-    call.context = nullptr;
+  bool operator()(CUstream stream, Answer& answer) noexcept {
+    const auto ask = reinterpret_cast<CUresult (*)(CUstream, Answer*)>(
+        remembered(entry, [this] { return find_in_driver(symbol); }));
+    return ask != nullptr && ask(stream, &answer) == CUDA_SUCCESS;
   }
-  return has_context && has_flags;
+};
+
+// A copy asks all three before there is a line, so no call in one needs the loader's lock for them.
+constinit stream_query<CUstreamCaptureStatus> ask_capture{"cuStreamIsCapturing"};
+constinit stream_query<CUcontext> ask_context{"cuStreamGetCtx"};
+constinit stream_query<unsigned> ask_flags{"cuStreamGetFlags"};
+
+/// False if the driver will not say, and the call is then ordered by its handle alone.
+bool place(call_in_line& call, CUstream stream) noexcept {
+  call.stream = stream;
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  CUcontext context = nullptr;
+  unsigned flags = 0;
+  // The other two questions would spoil a capture.
+  if (!ask_capture(stream, capture) || capture != CU_STREAM_CAPTURE_STATUS_NONE ||
+      !ask_context(stream, context) || !ask_flags(stream, flags)) {
+    return false;
+  }
+  call.context = (flags & CU_STREAM_NON_BLOCKING) == 0 ? context : nullptr;
+  return true;
 }
 
 bool are_ordered(const call_in_line& one, const call_in_line& other) noexcept {
