@@ -89,6 +89,7 @@ constexpr cuuint64_t per_thread_flag = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_ST
 
 constexpr int first_per_thread = 7000;
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `handler` is a template
 // clang-format off
 #define FERRY_ENTRIES(handler, since, name, symbol, suffix, parameters) \
   entry{symbol, name, since, per_thread_flag, 0, \
@@ -96,6 +97,7 @@ constexpr int first_per_thread = 7000;
   entry{symbol suffix, name, std::max(since, first_per_thread), 0, per_thread_flag, \
         stand_ins<handler<true>, CUresult parameters>::wrap},
 // clang-format on
+// NOLINTEND(bugprone-macro-parentheses)
 #define FERRY_COPY_ENTRIES(name, version, suffix, parameters, ...) \
   FERRY_ENTRIES(on_copy, 3020, #name, #name #version, #suffix, parameters)
 #define FERRY_WORK_ENTRIES(since, name, version, suffix, parameters, ...) \

@@ -17,7 +17,8 @@ __attribute__((tls_model("initial-exec"))) thread_local bool has_turn = false;
 /// Calls get in line while this is not 0: during a copy, and for good once one has met a call.
 std::atomic<unsigned> reasons_for_line = 0;
 std::atomic_flag line_is_permanent;
-/// Calls under way that began without a line. Their streams are unknown.
+/// Calls under way that began without a line. Their streams are unknown. One whose thread is
+/// cancelled counts for ever, which leaves all later copies to the driver.
 std::atomic<unsigned> counted_calls = 0;
 
 pthread_mutex_t line_mutex = PTHREAD_MUTEX_INITIALIZER;

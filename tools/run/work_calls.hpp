@@ -5,7 +5,8 @@
 #include <type_traits>
 
 // The driver's calls, other than the copies that ferry may take, that can read or write device
-// memory in a stream's order. Events, waits and releases touch none, so no copy can tear them.
+// memory in a stream's order. Events, waits and releases touch none. One that meets a copy counts
+// as made before it, which the driver allows too.
 
 // cuda.h turns these names into those of their second versions, and the first are wanted too.
 #undef cuMemcpyBatchAsync
