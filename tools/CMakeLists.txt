@@ -48,7 +48,7 @@ find_path(FERRY_CUPTI_INCLUDE_DIR cupti.h
           HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_BIN_DIR}/../extras/CUPTI/include)
 if(FERRY_CUPTI_INCLUDE_DIR)
   add_guest_library(ferry-trace InitializeInjection
-                    trace/injection.cpp trace/recorder.cpp trace/site_finder.cpp)
+                    trace/injection.cpp trace/python_line.cpp trace/recorder.cpp trace/site_finder.cpp)
   target_include_directories(ferry-trace SYSTEM PRIVATE ${FERRY_CUPTI_INCLUDE_DIR})
 else()
   message(WARNING "CUPTI's headers were not found, so `ferry trace` will record nothing")

@@ -26,6 +26,8 @@ target_link_libraries(runtime_guest PRIVATE CUDA::cudart_static)
 add_library(other_preload MODULE other_preload.cpp)
 target_link_libraries(other_preload PRIVATE CUDA::toolkit ${CMAKE_DL_LIBS})
 
+add_library(slow_preload MODULE slow_preload.cpp)
+
 foreach(target stand_in_driver driver_guest runtime_guest)
   target_include_directories(${target} PRIVATE ..)
   target_compile_options(${target} PRIVATE -O0)

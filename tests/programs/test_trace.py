@@ -1,7 +1,7 @@
 import sys
 
 from command import NO_GPU, ON_GPU, ferry, on_host, read
-from guests import DRIVER, DRIVER_GUEST
+from guests import DRIVER, DRIVER_GUEST, GUESTS
 
 # The stand-in serves the guest alone; ferry measures its own rates on the back end under test.
 GUEST = ["env", *(f"{name}={value}" for name, value in DRIVER.items())]
@@ -86,6 +86,31 @@ def test_a_python_line_is_the_site(tmp_path):
     ferry("trace", "--json", "a", *GUEST, sys.executable, "train.py")
     [found] = read("a")["trace"]["findings"]
     assert sys.version_info >= (3, 13) or found["site"].endswith("train.py:8 in upload")
+
+
+@on_host
+def test_python_may_end_while_a_daemon_thread_copies():
+    ending = """
+import sys, threading, time
+def forever():
+    cuda.cuCtxSetCurrent(context)
+    while True:
+        upload(2**20)
+class Lingering:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+threading.Thread(target=forever, daemon=True).start()
+time.sleep(0.05)
+sys.lingering = Lingering()
+"""
+    hostile = [
+        f"LD_PRELOAD={GUESTS / 'libslow_preload.so'}",
+        # Freed memory is poisoned, whichever allocator this Python uses for a thread's state.
+        "PYTHONMALLOC=debug",
+        "GLIBC_TUNABLES=glibc.malloc.perturb=165:glibc.malloc.tcache_count=0",
+    ]
+    ferry("trace", "--json", "a", *GUEST, *hostile, sys.executable, "-c", PYTHON_GUEST + ending)
+    assert findings("a")["pageable-copies"][0] > 1
 
 
 @on_host

@@ -1,64 +1,13 @@
 #include "trace/site_finder.hpp"
 
-#include "system/descriptor.hpp"
+#include "trace/python_line.hpp"
 
-#include <dlfcn.h>
 #include <execinfo.h>
 #include <link.h>
-#include <sys/mman.h>
 
-#include <algorithm>
 #include <filesystem>
-#include <sstream>
 
 namespace ferry::tools {
-namespace {
-
-/// The innermost line that is not a library's, from lines such as `  File "a.py", line 3 in main`.
-std::string own_line_in(const std::string& traceback) {
-  std::istringstream lines(traceback);
-  std::string innermost;
-  for (std::string line; std::getline(lines, line);) {
-    constexpr std::string_view separator = "\", line ";
-    const std::size_t open = line.find('"');
-    const std::size_t close = line.rfind(separator);
-    if (close == std::string::npos || open >= close) {
-      continue;
-    }
-    const std::string place =
-        line.substr(open + 1, close - open - 1) + ':' + line.substr(close + separator.size());
-    if (place.find("/lib/python") == std::string::npos &&
-        place.find("-packages/") == std::string::npos) {
-      return place;
-    }
-    innermost = innermost.empty() ? place : innermost;
-  }
-  return innermost;
-}
-
-// Found as the library loads, since a look-up under the recorder's lock could deadlock with a
-// library constructor that calls CUDA.
-const auto python_runs = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
-const auto python_thread =
-    reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
-const auto dump = reinterpret_cast<void (*)(int, void*)>(dlsym(RTLD_DEFAULT, "_Py_DumpTraceback"));
-
-/// Frameworks copy without the GIL, and taking it here could deadlock. The function that prints a
-/// crashing thread's stack needs none, and this thread's own frames cannot change meanwhile.
-std::string python_line() {
-  void* thread = dump != nullptr && python_runs() != 0 ? python_thread() : nullptr;
-  const detail::descriptor file(thread == nullptr ? -1 : memfd_create("ferry-trace", MFD_CLOEXEC));
-  if (!file) {
-    return "";
-  }
-  dump(file.get(), thread);
-  std::string text(16384, '\0');
-  text.resize(static_cast<std::size_t>(
-      std::max<ssize_t>(pread(file.get(), text.data(), text.size(), 0), 0)));
-  return own_line_in(text);
-}
-
-}  // namespace
 
 recording::text text_of(std::string_view text) {
   recording::text stored{};
