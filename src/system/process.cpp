@@ -1,5 +1,9 @@
 #include "system/process.hpp"
 
+#include "system/backoff.hpp"
+
+#include <ferry/error.hpp>
+
 #include <pthread.h>
 
 #include <atomic>
@@ -10,12 +14,24 @@ namespace {
 
 std::atomic<bool> forked = false;
 std::atomic<bool> exiting = false;
+std::atomic<unsigned> exit_delays = 0;
+thread_local bool exits_here = false;
+
+void begin_exit() {
+  constexpr std::chrono::seconds longest_delay{1};
+  exits_here = true;
+  // A delay writes its count and then reads this, so one of the threads sees the other.
+  exiting = true;
+  for (backoff wait; exit_delays != 0 && !forked && wait.waited() < longest_delay;) {
+    wait.pause();
+  }
+}
 
 }  // namespace
 
 void watch_process() {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  static_cast<void>(std::atexit([] { exiting = true; }));
+  static_cast<void>(std::atexit(begin_exit));
 }
 
 bool in_forked_child() noexcept { return forked.load(std::memory_order_relaxed); }
@@ -23,5 +39,16 @@ bool in_forked_child() noexcept { return forked.load(std::memory_order_relaxed);
 bool past_cleanup() noexcept {
   return in_forked_child() || exiting.load(std::memory_order_relaxed);
 }
+
+exit_delay::exit_delay() {
+  ++exit_delays;
+  if (exiting && !exits_here) {
+    --exit_delays;
+    throw cuda_error(cudaErrorCudartUnloading,
+                     "ferry: the program is exiting; join threads that use ferry before it does");
+  }
+}
+
+exit_delay::~exit_delay() { --exit_delays; }
 
 }  // namespace ferry::detail

@@ -12,4 +12,15 @@ void watch_process();
 /// Whether CUDA is out of reach, after a fork or during exit. What is held is then left as it is.
 [[nodiscard]] bool past_cleanup() noexcept;
 
+/// Keeps the program's exit from tearing CUDA down under this thread's call, which would crash.
+/// The exit waits a second at most, since the call may be waiting for work that never ends.
+class exit_delay {
+ public:
+  /// Throws if another thread has begun to exit.
+  exit_delay();
+  exit_delay(const exit_delay&) = delete;
+  exit_delay& operator=(const exit_delay&) = delete;
+  ~exit_delay();
+};
+
 }  // namespace ferry::detail

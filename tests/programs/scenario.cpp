@@ -103,13 +103,16 @@ bool exit_in_flight() {
   static ferry::pinned_array<char> pinned(64 * mib);
   static ferry::device_array<char> gpu(64 * mib);
   static const ferry::transfer running = ferry::copy_async(pinned, gpu);
-  std::thread([] {
-    try {
-      while (round_trips(64 * mib)) {
+  // Small copies spend most of their time inside CUDA's calls, where its teardown can meet them.
+  for (const std::size_t count : {64 * mib, 4 * mib, mib / 16, mib / 1024}) {
+    std::thread([count] {
+      try {
+        while (round_trips(count)) {
+        }
+      } catch (const ferry::error&) {  // NOLINT(bugprone-empty-catch): the exit has begun
       }
-    } catch (const ferry::error&) {  // NOLINT(bugprone-empty-catch): CUDA has been unloaded
-    }
-  }).detach();
+    }).detach();
+  }
   std::this_thread::sleep_for(std::chrono::milliseconds(300));
   return true;
 }

@@ -1,6 +1,11 @@
 #include "support/process.hpp"
 
 #include "support/support.hpp"
+#include "system/process.hpp"
+
+#include <atomic>
+#include <iostream>
+#include <thread>
 
 namespace ferry::test {
 namespace {
@@ -19,6 +24,33 @@ TEST(Process, ExitsQuietlyWithWorkInFlight) {
   const outcome ended = scenario("flight");
   EXPECT_EQ(ended.status, 0);
   EXPECT_EQ(ended.out + ended.err, "");
+}
+
+[[noreturn]] void exit_during_a_call() {
+  detail::watch_process();
+  static std::atomic_flag in_call;
+  std::thread([] {
+    const detail::exit_delay call;
+    in_call.test_and_set();
+    while (!detail::past_cleanup()) {
+      std::this_thread::yield();
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    try {
+      const detail::exit_delay next;
+    } catch (const cuda_error& refusal) {
+      std::cerr << refusal.what();
+    }
+  }).detach();
+  while (!in_call.test()) {
+    std::this_thread::yield();
+  }
+  std::exit(0);
+}
+
+TEST(Process, ExitWaitsForAnotherThreadsCallAndRefusesItsNext) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(exit_during_a_call(), testing::ExitedWithCode(0), "the program is exiting");
 }
 
 // The driver can deadlock only on the first such exit in a process.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "system/process.hpp"
+
 #include <cuda_runtime_api.h>
 
 namespace ferry::detail {
@@ -9,15 +11,16 @@ namespace ferry::detail {
 void require(cudaError_t status, const char* call);
 
 /// Lets this thread allocate and wait while some other stream is being captured, which CUDA would
-/// otherwise refuse, spoiling that capture.
+/// otherwise refuse, spoiling that capture. Every CUDA call is under this or a bare `exit_delay`.
 class relaxed_capture {
  public:
-  relaxed_capture() noexcept { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  relaxed_capture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
   relaxed_capture(const relaxed_capture&) = delete;
   relaxed_capture& operator=(const relaxed_capture&) = delete;
   ~relaxed_capture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
 
  private:
+  exit_delay delay_;
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 

@@ -60,31 +60,28 @@ class cuda_backend final : public backend {
     device_state& state = state_of(device);
     const std::scoped_lock lock(state.mutex);
     if (!state.properties) {
+      const exit_delay delay;
       state.properties = query_properties(device);
     }
     return *state.properties;
   }
 
   int current_device() override {
+    const exit_delay delay;
     int device = 0;
     require(cudaGetDevice(&device), "cudaGetDevice");
     return device;
   }
 
-  void set_device(int device) override { require(cudaSetDevice(device), "cudaSetDevice"); }
+  void set_device(int device) override {
+    const exit_delay delay;
+    require(cudaSetDevice(device), "cudaSetDevice");
+  }
 
   std::uint64_t context_id(int device) noexcept override {
-    unsigned flags = 0;
-    int active = 0;
-    CUcontext primary = nullptr;
-    if (driver_.primary_context_state(device, &flags, &active) != CUDA_SUCCESS || active == 0 ||
-        driver_.retain_primary_context(&primary, device) != CUDA_SUCCESS) {
-      return 0;
-    }
-    unsigned long long id = 0;
-    const bool known = driver_.context_id(primary, &id) == CUDA_SUCCESS;
-    driver_.release_primary_context(device);
-    return known ? id + 1 : 0;
+    std::uint64_t id = 0;
+    attempt([&] { id = primary_context_id(device); });
+    return id;
   }
 
   void synchronize_device() override {
@@ -169,12 +166,14 @@ class cuda_backend final : public backend {
   }
 
   pointer_info locate(const void* address) override {
+    const exit_delay delay;
     pointer_info found;
     require(locate_with(driver_.pointer_attributes, address, found), "cuPointerGetAttributes");
     return found;
   }
 
   void prefetch(const void* data, std::size_t bytes, int device, cudaStream_t stream) override {
+    const exit_delay delay;
 #if CUDART_VERSION >= 13000
     const cudaError_t status = cudaMemPrefetchAsync(data, bytes, location_of(device), 0, stream);
 #else
@@ -184,6 +183,7 @@ class cuda_backend final : public backend {
   }
 
   void advise(const void* data, std::size_t bytes, advice hint, int device, bool set) override {
+    const exit_delay delay;
     require(cudaMemAdvise(data, bytes, native_advice(hint, set), location_of(device)),
             "cudaMemAdvise");
   }
@@ -201,6 +201,7 @@ class cuda_backend final : public backend {
   }
 
   void destroy(cudaStream_t stream) override {
+    const exit_delay delay;
     require(cudaStreamDestroy(stream), "cudaStreamDestroy");
   }
 
@@ -211,6 +212,7 @@ class cuda_backend final : public backend {
     if (is_default_stream(stream)) {
       return current_device();
     }
+    const exit_delay delay;
     CUcontext owner = nullptr;
     CUdevice device = 0;
     require(driver_.stream_context(stream, &owner), "cuStreamGetCtx");
@@ -222,6 +224,7 @@ class cuda_backend final : public backend {
   }
 
   bool is_capturing(cudaStream_t stream) override {
+    const exit_delay delay;
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     require(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
     return status != cudaStreamCaptureStatusNone;
@@ -238,6 +241,7 @@ class cuda_backend final : public backend {
   }
 
   void wait(cudaStream_t stream, cudaEvent_t event) override {
+    const exit_delay delay;
     require(cudaStreamWaitEvent(stream, event), "cudaStreamWaitEvent");
     // The event may follow the use of another GPU's pool.
     if (devices_.size() > 1 && is_default_stream(stream)) {
@@ -247,15 +251,20 @@ class cuda_backend final : public backend {
   }
 
   cudaEvent_t create_event(bool timed) override {
+    const exit_delay delay;
     cudaEvent_t event = nullptr;
     require(cudaEventCreateWithFlags(&event, flag_if(!timed, cudaEventDisableTiming)),
             "cudaEventCreate");
     return event;
   }
 
-  void destroy(cudaEvent_t event) override { require(cudaEventDestroy(event), "cudaEventDestroy"); }
+  void destroy(cudaEvent_t event) override {
+    const exit_delay delay;
+    require(cudaEventDestroy(event), "cudaEventDestroy");
+  }
 
   void record(cudaEvent_t event, cudaStream_t stream) override {
+    const exit_delay delay;
     require(cudaEventRecord(event, stream), "cudaEventRecord");
   }
 
@@ -282,6 +291,7 @@ class cuda_backend final : public backend {
   }
 
   double seconds_between(cudaEvent_t start, cudaEvent_t end) override {
+    const exit_delay delay;
     float milliseconds = 0;
     require(cudaEventElapsedTime(&milliseconds, start, end), "cudaEventElapsedTime");
     return milliseconds / 1e3;
@@ -319,6 +329,7 @@ class cuda_backend final : public backend {
   }
 
   void copy_rows(const piece& rows, cudaStream_t stream) override {
+    const exit_delay delay;
     const axis& along = rows.strided->axes().front();
     require(cudaMemcpy2DAsync(rows.dst, static_cast<std::size_t>(along.dst_stride), rows.src,
                               static_cast<std::size_t>(along.src_stride),
@@ -417,6 +428,21 @@ class cuda_backend final : public backend {
   };
 
   device_state& state_of(int device) { return devices_.at(static_cast<std::size_t>(device)); }
+
+  std::uint64_t primary_context_id(int device) const {
+    const exit_delay delay;
+    unsigned flags = 0;
+    int active = 0;
+    CUcontext primary = nullptr;
+    if (driver_.primary_context_state(device, &flags, &active) != CUDA_SUCCESS || active == 0 ||
+        driver_.retain_primary_context(&primary, device) != CUDA_SUCCESS) {
+      return 0;
+    }
+    unsigned long long id = 0;
+    const bool known = driver_.context_id(primary, &id) == CUDA_SUCCESS;
+    driver_.release_primary_context(device);
+    return known ? id + 1 : 0;
+  }
 
   cudaMemPool_t pool_of(int device, bool create) {
     device_state& state = state_of(device);
