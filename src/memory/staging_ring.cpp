@@ -1,6 +1,7 @@
 #include "memory/staging_ring.hpp"
 
 #include "memory/pinned_block.hpp"
+#include "system/process.hpp"
 
 #include <ferry/error.hpp>
 
@@ -152,7 +153,8 @@ staging_window::staging_window(std::shared_ptr<staging_ring> ring, std::size_t o
     : ring_(std::move(ring)), offset_(offset), bytes_(bytes) {}
 
 staging_window::~staging_window() {
-  if (ring_ != nullptr) {
+  // During exit, the wait for this window's DMA may have been refused.
+  if (ring_ != nullptr && !past_cleanup()) {
     const std::scoped_lock lock(ring_->mutex);
     ring_->leased.erase(offset_);
   }

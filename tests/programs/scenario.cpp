@@ -117,6 +117,26 @@ bool exit_in_flight() {
   return true;
 }
 
+/// Once the exit has begun, another thread cannot learn that a copy has ended, and must hear so.
+bool wait_during_exit() {
+  static ferry::transfer* running = nullptr;
+  static_cast<void>(std::atexit([] {
+    std::thread([] {
+      try {
+        running->wait();
+      } catch (const ferry::cuda_error& refusal) {
+        _exit(refusal.code() == cudaErrorCudartUnloading ? 0 : 1);
+      }
+      _exit(1);
+    }).join();
+  }));
+  // Never destroyed, so that nothing waits for the copy sooner.
+  static auto* const pinned = new ferry::pinned_array<char>(mib);
+  static auto* const gpu = new ferry::device_array<char>(mib);
+  running = new ferry::transfer(ferry::copy_async(*pinned, *gpu));
+  return true;
+}
+
 /// Runs a thread that exits with milliseconds of work still on its default stream.
 bool exit_busy_thread(const std::function<void()>& last_act) {
   ferry::device_array<char> large(1024 * mib);
@@ -191,6 +211,7 @@ int main(int count, char** words) try {
       {"exit", outlive_main},
       {"late", copy_during_exit},
       {"flight", exit_in_flight},
+      {"late-wait", wait_during_exit},
       {"pool-in-thread", exit_thread_that_used_pool},
       {"pool-before-thread", exit_thread_after_pool_use},
       {"threadless", copy_without_threads},

@@ -53,6 +53,11 @@ TEST(Process, ExitWaitsForAnotherThreadsCallAndRefusesItsNext) {
   EXPECT_EXIT(exit_during_a_call(), testing::ExitedWithCode(0), "the program is exiting");
 }
 
+TEST(Process, AWaitDuringExitThrowsAndDoesNotPassForSuccess) {
+  REQUIRE_GPU();
+  EXPECT_EQ(scenario("late-wait").status, 0);
+}
+
 // The driver can deadlock only on the first such exit in a process.
 TEST(Process, AThreadExitsWithItsStreamBusyOnceThePoolIsInUse) {
   REQUIRE_GPU();

@@ -9,6 +9,7 @@
 #include "backend/cuda/properties.hpp"
 #include "backend/handles.hpp"
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -79,8 +80,10 @@ class cuda_backend final : public backend {
   }
 
   std::uint64_t context_id(int device) noexcept override {
-    std::uint64_t id = 0;
-    attempt([&] { id = primary_context_id(device); });
+    // During exit the last answer stands. A 0 would pass for a reset, and waits would be skipped.
+    std::atomic<std::uint64_t>& last = devices_[static_cast<std::size_t>(device)].last_context;
+    std::uint64_t id = last;
+    attempt([&] { last = id = primary_context_id(device); });
     return id;
   }
 
@@ -424,6 +427,7 @@ class cuda_backend final : public backend {
     /// ferry's own, so that its retention and `trim` leave the program's default pool alone.
     cudaMemPool_t pool = nullptr;
     std::uint64_t pool_context = 0;
+    std::atomic<std::uint64_t> last_context = 0;
     callback_thread callbacks;
   };
 
