@@ -81,11 +81,14 @@ upload(2**21)
 """
 
 
-def test_a_python_line_is_the_site(tmp_path):
-    (tmp_path / "train.py").write_text(PYTHON_GUEST)
+def test_a_python_line_is_the_site_even_in_an_exit_handler(tmp_path):
+    saves_at_exit = "import atexit; atexit.register(lambda: upload(2**21)); "
+    (tmp_path / "train.py").write_text(saves_at_exit + PYTHON_GUEST)
     ferry("trace", "--json", "a", *GUEST, sys.executable, "train.py")
-    [found] = read("a")["trace"]["findings"]
-    assert sys.version_info >= (3, 13) or found["site"].endswith("train.py:8 in upload")
+    sites = [each["site"] for each in read("a")["trace"]["findings"]]
+    assert findings("a")["pageable-copies"][0] == 2
+    if (3, 11) <= sys.version_info < (3, 13):
+        assert all(site.endswith("train.py:8 in upload") for site in sites), sites
 
 
 @on_host

@@ -13,9 +13,9 @@
 namespace ferry::tools {
 namespace {
 
-template <class Function>
-Function* find(const char* symbol) noexcept {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, symbol));
+template <class Symbol>
+Symbol* find(const char* symbol) noexcept {
+  return reinterpret_cast<Symbol*>(dlsym(RTLD_DEFAULT, symbol));
 }
 
 /// `PyMethodDef`, which is part of Python's stable ABI.
@@ -36,14 +36,17 @@ const auto import_module = find<void*(const char*)>("PyImport_ImportModule");
 const auto make_function = find<void*(const method*, void*, void*)>("PyCFunction_NewEx");
 const auto call_method = find<void*(void*, const char*, const char*, ...)>("PyObject_CallMethod");
 const auto build_value = find<void*(const char*, ...)>("Py_BuildValue");
+const auto error_is = find<int(void*)>("PyErr_ExceptionMatches");
+auto* const ordinary_errors = find<void*>("PyExc_Exception");
 const auto clear_error = find<void()>("PyErr_Clear");
 
 std::atomic<bool> reading = false;
 std::atomic<bool> python_is_ending = false;
+thread_local bool ends_python = false;
 
 /// After its exit handlers, Python frees the stacks of daemon threads that are still running.
 void* stop_reading(void* /*self*/, void* /*arguments*/) {
-  python_is_ending = true;
+  python_is_ending = ends_python = true;
   // In a forked child, the reader is gone and will never finish.
   constexpr std::chrono::seconds longest_read{1};
   for (detail::backoff wait; reading && wait.waited() < longest_read;) {
@@ -52,13 +55,18 @@ void* stop_reading(void* /*self*/, void* /*arguments*/) {
   return build_value("");
 }
 
-/// Python's main thread runs this, at the latest just before its exit handlers.
+/// Python's main thread runs this, at the latest just before its exit handlers. If the first read
+/// comes while those run, it is too late, and nothing guards the reads.
 int add_exit_handler(void* /*unused*/) {
   constexpr int takes_no_arguments = 4;
   static constexpr method handler{"ferry_trace_stop", stop_reading, takes_no_arguments, nullptr};
   void* handlers = import_module("atexit");
   void* function = handlers == nullptr ? nullptr : make_function(&handler, nullptr, nullptr);
   if (function == nullptr || call_method(handlers, "register", "O", function) == nullptr) {
+    // A KeyboardInterrupt is the program's.
+    if (error_is(*ordinary_errors) == 0) {
+      return -1;
+    }
     clear_error();
   }
   return 0;
@@ -67,7 +75,8 @@ int add_exit_handler(void* /*unused*/) {
 /// Frameworks copy without the GIL, and taking it here could deadlock. The function that prints a
 /// crashing thread's stack needs none, and this thread's own frames cannot change meanwhile.
 detail::descriptor dump_own_stack() noexcept {
-  void* thread = python_is_ending || python_runs() == 0 ? nullptr : python_thread();
+  const bool may_be_freed = (python_is_ending && !ends_python) || python_runs() == 0;
+  void* thread = may_be_freed ? nullptr : python_thread();
   if (thread == nullptr) {
     return detail::descriptor(-1);
   }
