@@ -3,7 +3,7 @@
 #include "driver/copy_call.hpp"
 
 // The preloaded library's decisions. It is in every process of a run, so it has no constructor,
-// uses no C++ runtime, and does nothing until a copy comes.
+// uses no C++ runtime, and loads nothing until a copy comes.
 namespace ferry::tools {
 
 /// Whether ferry has made the copy. If not, the driver must. Its stream is never handle 0.

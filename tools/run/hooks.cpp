@@ -148,6 +148,7 @@ CUresult on_lookup::handle(auto* real, const char* name, void** found, int versi
   return status;
 }
 
+/// Not `find_in_driver`, whose `dlsym` would come back here.
 void* in_loaded_driver(const char* symbol) noexcept {
   void* driver = loaded_driver();
   return driver == nullptr ? nullptr : real_dlsym()(driver, symbol);

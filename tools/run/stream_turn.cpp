@@ -146,8 +146,7 @@ shared_turn::shared_turn(CUstream stream) noexcept {
   }
   const int program_errno = errno;
   way_ = way::in_line;
-  // A cancelled thread would leave a piece of its stack in the line.
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_);
+  while_in_line_.emplace();
   place(call_, stream);
   join_line(call_, true);
   errno = program_errno;
@@ -162,7 +161,6 @@ shared_turn::~shared_turn() {
     --counted_calls;
   } else {
     leave_line(call_);
-    pthread_setcancelstate(cancel_state_, &cancel_state_);
   }
 }
 
@@ -175,7 +173,7 @@ exclusive_turn::exclusive_turn(CUstream stream, bool patient) noexcept {
     --reasons_for_line;
     return;
   }
-  has_turn = in_line_ = call_.exclusive = true;
+  has_turn = call_.exclusive = true;
   join_line(call_, patient);
   granted_ = patient || soon([this] {
                const line_lock lock;
@@ -184,7 +182,7 @@ exclusive_turn::exclusive_turn(CUstream stream, bool patient) noexcept {
 }
 
 exclusive_turn::~exclusive_turn() {
-  if (in_line_) {
+  if (call_.exclusive) {
     leave_line(call_);
     --reasons_for_line;
     has_turn = false;

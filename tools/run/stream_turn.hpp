@@ -1,6 +1,10 @@
 #pragma once
 
+#include "driver/uncancellable.hpp"
+
 #include <cuda.h>
+
+#include <optional>
 
 // While the driver makes a pageable copy, it holds back other threads' calls to that stream, so the
 // copy sees all of their work or none of it. ferry's copy runs on streams of its own, and keeps
@@ -29,7 +33,8 @@ class shared_turn {
   enum class way : unsigned char { nested, counted, in_line };
 
   way way_ = way::nested;
-  int cancel_state_ = 0;
+  /// A cancelled thread would leave a piece of its stack in the line.
+  std::optional<uncancellable> while_in_line_;
   call_in_line call_;
 };
 
@@ -47,7 +52,6 @@ class exclusive_turn {
   [[nodiscard]] bool granted() const noexcept { return granted_; }
 
  private:
-  bool in_line_ = false;
   bool granted_ = false;
   call_in_line call_;
 };
