@@ -7,6 +7,24 @@
 #include <utility>
 
 namespace guest {
+namespace {
+
+/// Whether `work` returns while another thread's download is held back on a stream of its own.
+bool returns_beside_a_waiting_copy(const std::function<void()>& work) {
+  bytes back(2 * mib);
+  const CUdeviceptr gpu = allocate(back.size());
+  CUstream gated = new_stream();
+  must(cuMemcpyDtoH(back.data(), gpu, back.size()));
+  std::jthread copier;
+  return returns_before(gated, [&] {
+    copier =
+        in_this_context([&] { must(cuMemcpyDtoHAsync(back.data(), gpu, back.size(), gated)); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    work();
+  });
+}
+
+}  // namespace
 
 void write_during_downloads() {
   const CUdeviceptr gpu = allocate(raced_bytes);
@@ -39,45 +57,29 @@ void write_during_downloads() {
 }
 
 void work_beside_a_waiting_copy() {
-  const CUdeviceptr gpu = allocate(4 * mib);
-  bytes back(2 * mib);
-  CUstream gated = new_stream();
+  const CUdeviceptr gpu = allocate(1);
   CUstream other = new_stream();
-  must(cuMemcpyDtoH(back.data(), gpu, back.size()));
-  std::jthread copier;
-  expect(returns_before(gated,
-                        [&] {
-                          copier = in_this_context([&] {
-                            must(cuMemcpyDtoHAsync(back.data(), gpu, back.size(), gated));
-                          });
-                          std::this_thread::sleep_for(std::chrono::milliseconds(100));
-                          must(cuMemsetD8Async(gpu + 3 * mib, 2, 1, other));
-                          must(cuMemsetD8Async(gpu + 3 * mib, 2, 1, nullptr));
-                        }),
-         "a copy holds back other streams");
+  const auto fill = [&] {
+    must(cuMemsetD8Async(gpu, 2, 1, other));
+    must(cuMemsetD8Async(gpu, 2, 1, nullptr));
+  };
+  expect(returns_beside_a_waiting_copy(fill), "a copy holds back other streams");
 }
 
 void capture_beside_copies() {
-  const CUdeviceptr gpu = allocate(6 * mib);
+  const CUdeviceptr gpu = allocate(4 * mib);
   const bytes sent = random_bytes(2 * mib);
-  bytes back(2 * mib);
-  CUstream gated = new_stream();
   CUstream other = new_stream();
-  must(cuMemcpyDtoH(back.data(), gpu, back.size()));
   const auto capture = [&](unsigned flags) {
     CUstream captured = new_stream(flags);
     CUgraph graph = nullptr;
     must(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    must(cuMemsetD8Async(gpu + 2 * mib, 2, 1, captured));
-    must(cuMemsetD8Async(gpu + 3 * mib, 2, 1, other));
-    must(cuMemcpyHtoDAsync(gpu + 4 * mib, sent.data(), sent.size(), other));
+    must(cuMemsetD8Async(gpu, 2, 1, captured));
+    must(cuMemsetD8Async(gpu + mib, 2, 1, other));
+    must(cuMemcpyHtoDAsync(gpu + 2 * mib, sent.data(), sent.size(), other));
     must(cuStreamEndCapture(captured, &graph));
   };
-  std::jthread copier;
-  returns_before(gated, [&] {
-    copier =
-        in_this_context([&] { must(cuMemcpyDtoHAsync(back.data(), gpu, back.size(), gated)); });
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  returns_beside_a_waiting_copy([&] {
     capture(CU_STREAM_NON_BLOCKING);
     capture(CU_STREAM_DEFAULT);
   });
