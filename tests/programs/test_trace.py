@@ -1,5 +1,6 @@
 import sys
 
+import pytest
 from command import NO_GPU, ON_GPU, ferry, on_host, read
 from guests import DRIVER, DRIVER_GUEST, GUESTS
 
@@ -81,14 +82,18 @@ upload(2**21)
 """
 
 
-def test_a_python_line_is_the_site_even_in_an_exit_handler(tmp_path):
-    saves_at_exit = "import atexit; atexit.register(lambda: upload(2**21)); "
-    (tmp_path / "train.py").write_text(saves_at_exit + PYTHON_GUEST)
+HAS_PYTHON_LINES = (3, 11) <= sys.version_info < (3, 13)
+
+
+@pytest.mark.parametrize(
+    ("first", "copies"), [("", 1), ("import atexit; atexit.register(lambda: upload(2**21)); ", 2)]
+)
+def test_a_python_line_is_the_site_even_in_an_exit_handler(tmp_path, first, copies):
+    (tmp_path / "train.py").write_text(first + PYTHON_GUEST)
     ferry("trace", "--json", "a", *GUEST, sys.executable, "train.py")
-    sites = [each["site"] for each in read("a")["trace"]["findings"]]
-    assert findings("a")["pageable-copies"][0] == 2
-    if (3, 11) <= sys.version_info < (3, 13):
-        assert all(site.endswith("train.py:8 in upload") for site in sites), sites
+    [found] = read("a")["trace"]["findings"]
+    assert found["count"] == copies
+    assert not HAS_PYTHON_LINES or found["site"].endswith("train.py:8 in upload")
 
 
 @on_host
