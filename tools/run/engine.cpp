@@ -128,7 +128,13 @@ std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
   if (gpu.is_capturing(call.stream)) {
     return outcome::captured;
   }
-  if (!gpu.enter_context_of(call.stream) || !gpu.owns((up ? call.dst : call.src).data)) {
+  if (!guest_backend::is_in_current_context(call.stream)) {
+    return outcome::other_context;
+  }
+  if (!gpu.enter_current_context()) {
+    return outcome::many_contexts;
+  }
+  if (!gpu.owns((up ? call.dst : call.src).data)) {
     return outcome::other_context;
   }
   if (!within_bounds(call, up)) {

@@ -77,16 +77,19 @@ guest_backend::guest_backend() {
   detail::watch_process();
 }
 
-bool guest_backend::enter_context_of(CUstream stream) {
+bool guest_backend::is_in_current_context(CUstream stream) {
   CUcontext context = nullptr;
   CUcontext current = nullptr;
   FERRY_DRIVER(cuStreamGetCtx, stream, &context);
   FERRY_DRIVER(cuCtxGetCurrent, &current);
-  if (context != current || is_in_green_context(stream)) {
-    return false;
-  }
+  return context == current && !is_in_green_context(stream);
+}
+
+bool guest_backend::enter_current_context() {
+  CUcontext context = nullptr;
   CUdevice gpu = 0;
   unsigned long long id = 0;
+  FERRY_DRIVER(cuCtxGetCurrent, &context);
   FERRY_DRIVER(cuCtxGetDevice, &gpu);
   FERRY_DRIVER(cuCtxGetId, context, &id);
   const std::scoped_lock lock(mutex_);

@@ -20,9 +20,10 @@ class guest_backend final : public detail::backend {
   /// It is also the engine library's `active_backend`.
   [[nodiscard]] static guest_backend& get();
 
-  /// Makes the stream's context the thread's current device. False if it is not the thread's own
-  /// context, is a green one, or its GPU has too many. It would spoil a capture of the stream.
-  [[nodiscard]] bool enter_context_of(CUstream stream);
+  /// False for a green context too. It would spoil a capture of the stream.
+  [[nodiscard]] static bool is_in_current_context(CUstream stream);
+  /// Makes that context the thread's current device. False if its GPU has too many.
+  [[nodiscard]] bool enter_current_context();
   [[nodiscard]] std::uint64_t id_of(CUcontext context);
   void forget(std::uint64_t destroyed);
 
