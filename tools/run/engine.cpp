@@ -1,6 +1,6 @@
 // Sends another program's copy through ferry's staging, with the driver's ordering.
-#include "backend/handles.hpp"
 #include "engine/cpu_copy.hpp"
+#include "engine/lane.hpp"
 #include "engine/log.hpp"
 #include "engine/staging.hpp"
 #include "memory/workers.hpp"
@@ -86,13 +86,16 @@ bool knows_topology() {
 /// An event, unlike a wait for the stream, follows the legacy stream's rules as a copy does.
 bool wait_for_earlier_work(const copy_call& call, bool up) {
   guest_backend& gpu = guest_backend::get();
-  const detail::owned_event earlier;
-  gpu.record(earlier.get(), call.stream);
+  // Borrowed, since making or destroying one waits for every other thread's copy in the driver.
+  detail::lane spare;
+  spare.mark_idle();
+  cudaEvent_t earlier = spare.event(0);
+  gpu.record(earlier, call.stream);
   if (!may_be_queued(call, up)) {
-    gpu.synchronize(earlier.get());
+    gpu.synchronize(earlier);
     return true;
   }
-  for (detail::backoff wait; !gpu.done(earlier.get()); wait.pause()) {
+  for (detail::backoff wait; !gpu.done(earlier); wait.pause()) {
     if (wait.waited() > idle_stream_latency) {
       return false;
     }
