@@ -6,14 +6,12 @@
 
 // The driver's calls, other than the copies that ferry may take, that can read or write device
 // memory in a stream's order. Events, waits and releases touch none. One that meets a copy counts
-// as made before it, which the driver allows too.
+// as made before it, which the driver allows too. Value writes are left out, since the driver
+// itself lets them through during a copy.
 
 // cuda.h turns these names into those of their second versions, and the first are wanted too.
 #undef cuMemcpyBatchAsync
 #undef cuMemcpy3DBatchAsync
-#undef cuStreamBatchMemOp
-#undef cuStreamWriteValue32
-#undef cuStreamWriteValue64
 
 // NOLINTBEGIN(readability-identifier-naming): the driver's, which CUDA 12 may not declare
 struct CUmemcpyAttributes_st;
@@ -69,18 +67,11 @@ CUstream stream_among(auto... arguments) noexcept {
   X(12080, cuMemcpyBatchAsync, , _ptsz, (CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t n, CUmemcpyAttributes_st* hints, size_t* starts, size_t kinds, size_t* failed, CUstream on), dsts, srcs, sizes, n, hints, starts, kinds, failed, on) \
   X(13000, cuMemcpy3DBatchAsync, _v2, _ptsz, (size_t n, CUDA_MEMCPY3D_BATCH_OP_st* all, unsigned long long flags, CUstream on), n, all, flags, on) \
   X(12080, cuMemcpy3DBatchAsync, , _ptsz, (size_t n, CUDA_MEMCPY3D_BATCH_OP_st* all, size_t* failed, unsigned long long flags, CUstream on), n, all, failed, flags, on) \
-  X(12060, cuMemBatchDecompressAsync, , _ptsz, (CUmemDecompressParams_st* all, size_t n, unsigned flags, size_t* failed, CUstream on), all, n, flags, failed, on) \
-  FERRY_VALUE_CALLS(X, _v2, 11070, 11070) \
-  FERRY_VALUE_CALLS(X, , 8000, 9000)
+  X(12060, cuMemBatchDecompressAsync, , _ptsz, (CUmemDecompressParams_st* all, size_t n, unsigned flags, size_t* failed, CUstream on), all, n, flags, failed, on)
 
 #define FERRY_MEMSET_CALLS(X, bits, type) \
   X(3020, cuMemsetD##bits, _v2, _ptds, (CUdeviceptr dst, type value, size_t n), dst, value, n) \
   X(3020, cuMemsetD##bits##Async, , _ptsz, (CUdeviceptr dst, type value, size_t n, CUstream on), dst, value, n, on) \
   X(3020, cuMemsetD2D##bits, _v2, _ptds, (CUdeviceptr dst, size_t pitch, type value, size_t width, size_t rows), dst, pitch, value, width, rows) \
   X(3020, cuMemsetD2D##bits##Async, , _ptsz, (CUdeviceptr dst, size_t pitch, type value, size_t width, size_t rows, CUstream on), dst, pitch, value, width, rows, on)
-
-#define FERRY_VALUE_CALLS(X, version, since, since_for_64) \
-  X(since, cuStreamWriteValue32, version, _ptsz, (CUstream on, CUdeviceptr dst, cuuint32_t value, unsigned flags), on, dst, value, flags) \
-  X(since_for_64, cuStreamWriteValue64, version, _ptsz, (CUstream on, CUdeviceptr dst, cuuint64_t value, unsigned flags), on, dst, value, flags) \
-  X(since, cuStreamBatchMemOp, version, _ptsz, (CUstream on, unsigned n, CUstreamBatchMemOpParams* all, unsigned flags), on, n, all, flags)
 // clang-format on
