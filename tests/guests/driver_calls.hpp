@@ -23,6 +23,37 @@ inline CUstream new_stream(unsigned flags = CU_STREAM_NON_BLOCKING) {
   return stream;
 }
 
+inline constexpr std::size_t size = 3 * mib + 5;
+
+inline CUcontext start() {
+  static const CUresult started = cuInit(0);
+  must(started);
+  CUcontext context = nullptr;
+  must(cuDevicePrimaryCtxRetain(&context, 0));
+  must(cuCtxSetCurrent(context));
+  return context;
+}
+
+/// In pieces too small for ferry, so that it does not check itself.
+inline bytes contents_of(CUdeviceptr data, std::size_t count) {
+  must(cuCtxSynchronize());
+  bytes read(count);
+  for (std::size_t at = 0; at < count; at += mib / 2) {
+    must(cuMemcpyDtoH(&read[at], data + at, std::min(mib / 2, count - at)));
+  }
+  return read;
+}
+
+inline void round_trip(unsigned seed = 1) {
+  const bytes sent = random_bytes(size, seed);
+  bytes back(size);
+  const CUdeviceptr gpu = allocate(size);
+  must(cuMemcpyHtoD(gpu, sent.data(), size));
+  must(cuMemcpyDtoH(back.data(), gpu, size));
+  must(cuMemFree(gpu));
+  expect(back == sent, "a round trip");
+}
+
 inline std::function<void()> with_this_context(const std::function<void()>& work) {
   CUcontext context = nullptr;
   must(cuCtxGetCurrent(&context));
@@ -44,12 +75,12 @@ Function* from_library(const char* symbol) {
 /// As the CUDA runtime does it: even the look-up function is looked up, and each entry is asked
 /// for by the version that brought it.
 template <class Function>
-Function* from_look_up(const char* name, cuuint64_t flags) {
+Function* from_look_up(const char* name, cuuint64_t flags, int since = 3020) {
   void* found = nullptr;
   must(from_library<decltype(cuGetProcAddress)>("cuGetProcAddress_v2")("cuGetProcAddress", &found,
                                                                        12000, 0, nullptr));
-  must(reinterpret_cast<decltype(&cuGetProcAddress)>(found)(name, &found, flags == 2 ? 7000 : 3020,
-                                                            flags, nullptr));
+  must(reinterpret_cast<decltype(&cuGetProcAddress)>(found)(
+      name, &found, flags == 2 ? std::max(since, 7000) : since, flags, nullptr));
   return reinterpret_cast<Function*>(found);
 }
 
@@ -99,7 +130,14 @@ void hand_over_a_pinned_block();
 
 void write_during_downloads();
 void work_beside_a_waiting_copy();
+void write_value_behind_a_waiting_copy();
 void capture_beside_copies();
 void copy_beside_waiting_calls();
+void race_every_work_call();
+
+void copy_in_passing_contexts();
+void copy_in_a_green_context();
+void copy_across_contexts();
+void copy_in_many_contexts();
 
 }  // namespace guest

@@ -11,46 +11,13 @@
 #include <numeric>
 #include <thread>
 
-// NOLINTBEGIN(readability-identifier-naming): entries that cuda.h declares only under other options
-extern "C" CUresult cuCtxCreate_v2(CUcontext*, unsigned, CUdevice);
+// NOLINTNEXTLINE(readability-identifier-naming): cuda.h declares it only under other options
 extern "C" CUresult cuMemcpyDtoH_v2_ptds(void*, CUdeviceptr, size_t);
-// NOLINTEND(readability-identifier-naming)
 
 namespace guest {
 namespace {
 
 using namespace std::chrono_literals;
-
-constexpr std::size_t size = 3 * mib + 5;
-
-CUcontext start() {
-  static const CUresult started = cuInit(0);
-  must(started);
-  CUcontext context = nullptr;
-  must(cuDevicePrimaryCtxRetain(&context, 0));
-  must(cuCtxSetCurrent(context));
-  return context;
-}
-
-/// In pieces too small for ferry, so that it does not check itself.
-bytes contents_of(CUdeviceptr data, std::size_t count) {
-  must(cuCtxSynchronize());
-  bytes read(count);
-  for (std::size_t at = 0; at < count; at += mib / 2) {
-    must(cuMemcpyDtoH(&read[at], data + at, std::min(mib / 2, count - at)));
-  }
-  return read;
-}
-
-void round_trip(unsigned seed = 1) {
-  const bytes sent = random_bytes(size, seed);
-  bytes back(size);
-  const CUdeviceptr gpu = allocate(size);
-  must(cuMemcpyHtoD(gpu, sent.data(), size));
-  must(cuMemcpyDtoH(back.data(), gpu, size));
-  must(cuMemFree(gpu));
-  expect(back == sent, "a round trip");
-}
 
 void entries() {
   start();
@@ -238,45 +205,6 @@ void capture() {
   note("ended", cuStreamEndCapture(captured, &graph));
 }
 
-void contexts() {
-  start();
-  round_trip();
-  must(cuDevicePrimaryCtxReset(0));
-  start();
-  round_trip();
-  must(cuDevicePrimaryCtxReset(0));
-  for (int turn = 0; turn < 5; ++turn) {
-    CUcontext own = nullptr;
-    must(cuCtxCreate_v2(&own, 0, 0));
-    round_trip();
-    must(cuCtxDestroy(own));
-  }
-}
-
-void green_context() {
-#if CUDA_VERSION >= 12040
-  start();
-  CUdevResource multiprocessors{};
-  CUdevResourceDesc description = nullptr;
-  CUgreenCtx green = nullptr;
-  CUcontext context = nullptr;
-  must(cuDeviceGetDevResource(0, &multiprocessors, CU_DEV_RESOURCE_TYPE_SM));
-  must(cuDevResourceGenerateDesc(&description, &multiprocessors, 1));
-  must(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
-  must(cuCtxFromGreenCtx(&context, green));
-  must(cuCtxSetCurrent(context));
-  // A pool's memory has no context, so only the current one can tell against this copy.
-  CUdeviceptr pooled = 0;
-  const bytes sent = random_bytes(size);
-  must(cuMemAllocAsync(&pooled, size, nullptr));
-  must(cuMemcpyHtoD(pooled, sent.data(), size));
-  expect(contents_of(pooled, size) == sent, "an upload");
-  must(cuGreenCtxDestroy(green));
-  start();
-  round_trip();
-#endif
-}
-
 void threads() {
   start();
   std::vector<std::jthread> all(6);
@@ -335,8 +263,10 @@ int run(int count, char** words) {
                     {"gates", gates},
                     {"errors", errors},
                     {"capture", capture},
-                    {"contexts", contexts},
-                    {"green", green_context},
+                    {"contexts", started(copy_in_passing_contexts)},
+                    {"green", started(copy_in_a_green_context)},
+                    {"foreign", started(copy_across_contexts)},
+                    {"crowd", started(copy_in_many_contexts)},
                     {"threads", threads},
                     {"children", children},
                     {"quiet", quiet},
@@ -348,8 +278,10 @@ int run(int count, char** words) {
                     {"handover", started(hand_over_a_pinned_block)},
                     {"writes", started(write_during_downloads)},
                     {"waiting-copy", started(work_beside_a_waiting_copy)},
+                    {"value-write", started(write_value_behind_a_waiting_copy)},
                     {"captures", started(capture_beside_copies)},
                     {"waiting-calls", started(copy_beside_waiting_calls)},
+                    {"work-calls", started(race_every_work_call)},
                     {"die", [] { _exit(3); }}},
                    count, words);
 }

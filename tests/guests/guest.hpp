@@ -38,6 +38,11 @@ inline void expect(bool right, const char* what) {
   }
 }
 
+[[noreturn]] inline void skip(const char* why) {
+  std::printf("%s\n", why);
+  std::exit(77);
+}
+
 template <class Status>
 void must(Status status, int line = __builtin_LINE()) {
   if (status != Status()) {

@@ -11,6 +11,9 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
 #include <span>
 #include <string>
 
@@ -35,6 +38,24 @@ thread_local CUcontext current = nullptr;
 char blocking_stream = 0;
 std::atomic<bool> capture_is_spoilt = false;
 
+/// The context in which each stream and block was made.
+class owner_table {
+ public:
+  void set(const void* made, CUcontext context) {
+    const std::scoped_lock lock(mutex_);
+    contexts_[made] = context;
+  }
+  CUcontext of(const void* made) {
+    const std::scoped_lock lock(mutex_);
+    return contexts_[made];
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const void*, CUcontext> contexts_;
+};
+auto* const made_in = new owner_table();
+
 CUresult attempt(const std::function<void()>& work) {
   if (owner != getpid()) {
     return CUDA_ERROR_NOT_INITIALIZED;
@@ -50,6 +71,16 @@ CUresult attempt(const std::function<void()>& work) {
   } catch (const ferry::out_of_memory&) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
+}
+
+/// The driver makes and destroys no stream or event while any thread is in a copy.
+std::shared_mutex copies;
+
+CUresult between_copies(const std::function<void()>& work) {
+  return attempt([&] {
+    const std::scoped_lock lock(copies);
+    work();
+  });
 }
 
 bool is_blocking(CUstream stream) { return static_cast<void*>(stream) == &blocking_stream; }
@@ -83,6 +114,7 @@ void copy(const copy_call& call, bool per_thread) {
       throw ferry::cuda_error(cudaErrorInvalidValue, "");
     }
   }
+  const std::shared_lock lock(copies);
   cudaStream_t stream = queue_of(call.stream, per_thread);
   const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
   ferry::detail::shape rows{.run = number(call.width)};
@@ -102,8 +134,12 @@ void copy(const copy_call& call, bool per_thread) {
 }
 
 template <class Address>
-CUresult allocate(memory_kind kind, Address* data, std::size_t bytes) {
-  return attempt([=] { *data = reinterpret_cast<Address>(gpu->allocate(kind, bytes, {})); });
+CUresult allocate(memory_kind kind, Address* data, std::size_t bytes, CUcontext context = current) {
+  return attempt([=] {
+    void* block = gpu->allocate(kind, bytes, {});
+    made_in->set(block, context);
+    *data = reinterpret_cast<Address>(block);
+  });
 }
 
 void* own_symbol(const std::string& name) {
@@ -220,7 +256,7 @@ CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* green) {
 #endif
 
 CUresult cuMemAllocAsync(CUdeviceptr* data, std::size_t bytes, CUstream /*stream*/) {
-  return allocate(memory_kind::device, data, bytes);
+  return allocate(memory_kind::device, data, bytes, nullptr);
 }
 CUresult cuMemAlloc_v2(CUdeviceptr* data, std::size_t bytes) {
   const cuMemAlloc_v2_params arguments{data, bytes};
@@ -281,6 +317,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
     const auto give = [&]<class T>(T value) { *static_cast<T*>(values[index]) = value; };
     switch (names[index]) {
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: give(type); break;
+      case CU_POINTER_ATTRIBUTE_CONTEXT: give(made_in->of(found.begin)); break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: give(found.device); break;
       case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: give(found.begin); break;
       case CU_POINTER_ATTRIBUTE_RANGE_SIZE: give(found.bytes); break;
@@ -291,9 +328,10 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
-  return attempt([=] {
+  return between_copies([=] {
     *stream = flags == CU_STREAM_DEFAULT ? reinterpret_cast<CUstream>(&blocking_stream)
                                          : gpu->create_stream(false);
+    made_in->set(*stream, current);
   });
 }
 CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) {
@@ -302,10 +340,13 @@ CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) {
   return ask_about(stream, [=] { *flags = blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING; });
 }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
-  return ask_about(stream, [=] { *context = current; });
+  return ask_about(stream, [=] {
+    CUcontext maker = made_in->of(stream);
+    *context = maker != nullptr ? maker : current;
+  });
 }
 CUresult cuStreamDestroy_v2(CUstream stream) {
-  return attempt([=] { gpu->destroy(stream); });
+  return between_copies([=] { gpu->destroy(stream); });
 }
 CUresult cuStreamSynchronize(CUstream stream) {
   return attempt([=] { gpu->synchronize(queue_of(stream)); });
@@ -318,6 +359,13 @@ CUresult cuMemsetD8Async(CUdeviceptr data, unsigned char value, std::size_t byte
   return attempt([=] {
     gpu->fill(address_of(data), {.run = static_cast<std::ptrdiff_t>(bytes)},
               std::as_bytes(std::span(&value, 1)), queue_of(stream));
+  });
+}
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr data, cuuint32_t value,
+                              unsigned /*flags*/) {
+  return attempt([=] {
+    gpu->fill(address_of(data), {.run = sizeof value}, std::as_bytes(std::span(&value, 1)),
+              queue_of(stream));
   });
 }
 CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode /*mode*/) {
@@ -336,10 +384,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
-  return attempt([=] { *event = gpu->create_event(false); });
+  return between_copies([=] { *event = gpu->create_event(false); });
 }
 CUresult cuEventDestroy_v2(CUevent event) {
-  return attempt([=] { gpu->destroy(event); });
+  return between_copies([=] { gpu->destroy(event); });
 }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return attempt([=] { gpu->record(event, queue_of(stream)); });

@@ -10,10 +10,10 @@ namespace guest {
 namespace {
 
 /// Whether `work` returns while another thread's download is held back on a stream of its own.
-bool returns_beside_a_waiting_copy(const std::function<void()>& work) {
+bool returns_beside_a_waiting_copy(const std::function<void()>& work,
+                                   CUstream gated = new_stream()) {
   bytes back(2 * mib);
   const CUdeviceptr gpu = allocate(back.size());
-  CUstream gated = new_stream();
   must(cuMemcpyDtoH(back.data(), gpu, back.size()));
   std::jthread copier;
   return returns_before(gated, [&] {
@@ -59,11 +59,17 @@ void write_during_downloads() {
 void work_beside_a_waiting_copy() {
   const CUdeviceptr gpu = allocate(1);
   CUstream other = new_stream();
-  const auto fill = [&] {
-    must(cuMemsetD8Async(gpu, 2, 1, other));
-    must(cuMemsetD8Async(gpu, 2, 1, nullptr));
-  };
-  expect(returns_beside_a_waiting_copy(fill), "a copy holds back other streams");
+  for (CUstream stream : {other, CUstream()}) {
+    note("a fill passes a waiting copy",
+         returns_beside_a_waiting_copy([&] { must(cuMemsetD8Async(gpu, 2, 1, stream)); }));
+  }
+}
+
+void write_value_behind_a_waiting_copy() {
+  const CUdeviceptr gpu = allocate(sizeof(cuuint32_t));
+  CUstream gated = new_stream();
+  note("a value write passes a waiting copy",
+       returns_beside_a_waiting_copy([&] { must(cuStreamWriteValue32(gated, gpu, 2, 0)); }, gated));
 }
 
 void capture_beside_copies() {
@@ -96,14 +102,11 @@ void copy_beside_waiting_calls() {
   for (CUstream stream : {other, other, gated}) {
     unsigned char byte = 0;
     std::jthread waiter;
-    expect(returns_before(gated,
-                          [&] {
-                            waiter = in_this_context(
-                                [&] { must(cuMemcpyDtoHAsync(&byte, watched, 1, gated)); });
-                            std::this_thread::sleep_for(std::chrono::milliseconds(200));
-                            must(cuMemcpyHtoDAsync(gpu, sent.data(), sent.size(), stream));
-                          }),
-           "a waiting call holds back a copy");
+    note("a copy passes a waiting call", returns_before(gated, [&] {
+           waiter = in_this_context([&] { must(cuMemcpyDtoHAsync(&byte, watched, 1, gated)); });
+           std::this_thread::sleep_for(std::chrono::milliseconds(200));
+           must(cuMemcpyHtoDAsync(gpu, sent.data(), sent.size(), stream));
+         }));
   }
 }
 

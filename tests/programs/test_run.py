@@ -1,18 +1,37 @@
 import pathlib
+import re
 import shutil
 import sys
 
 import pytest
-from command import BUILD, FERRY, NO_GPU, ferry, on_gpu, on_host, run
+from command import BUILD, FERRY, NO_GPU, ON_GPU, ferry, on_gpu, on_host, run
 from guests import DRIVER, DRIVER_GUEST, GUESTS, accelerated, each_launcher, tally
 
 FRAMEWORKS = pathlib.Path(__file__).parent / "frameworks.py"
+GUEST_SKIPS = 77
+OTHER_HOOKS = re.compile(
+    r"cuGetProcAddress|cuCtxDestroy|cuMemcpy(HtoD|DtoH|2D|2DUnaligned|3D)?(Async)?(_|$)"
+)
 
 
-def unnoticed(*command, env=DRIVER):
+def notes(output):
+    return [int(line.rpartition(" ")[2]) for line in output.splitlines()]
+
+
+def seen_without_ferry(*command, env=DRIVER):
+    ended = run(*command, env=env, check=False)
+    if ended.returncode == GUEST_SKIPS:
+        pytest.skip(ended.stdout)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+def unnoticed(*command, env=DRIVER, noting=None):
     """Runs a guest with and without ferry, and returns the statistics."""
+    expected = seen_without_ferry(*command, env=env)
     ended = ferry("run", "--stats", "--", *command, env=env)
-    assert ended.stdout == run(*command, env=env).stdout
+    assert ended.stdout == expected
+    assert noting is None or notes(expected) == noting
     return ended.stderr
 
 
@@ -29,6 +48,8 @@ def unnoticed(*command, env=DRIVER):
         ("capture", 1, "a stream is being captured"),
         ("contexts", 14, None),
         ("green", 2, "a green context, or not the current one"),
+        ("foreign", 2, "a green context, or not the current one"),
+        ("crowd", 8, "four other contexts on this GPU are served already"),
         ("threads", 12, None),
         ("writes", 8, None),
         ("children", 6, None),
@@ -45,18 +66,36 @@ def test_a_capture_survives_another_threads_copy():
     assert accelerated(unnoticed(DRIVER_GUEST, "captures")) >= 2
 
 
-@on_host
 def test_a_waiting_copy_holds_back_no_other_stream():
-    assert accelerated(unnoticed(DRIVER_GUEST, "waiting-copy")) == 2
+    # Not compared with the real driver, which does hold back the legacy stream.
+    ended = ferry("run", "--stats", DRIVER_GUEST, "waiting-copy", env=DRIVER)
+    assert (notes(ended.stdout), accelerated(ended.stderr)) == ([1, 1], 4)
 
 
-@on_host
+def test_a_waiting_copy_holds_back_no_value_write():
+    assert accelerated(unnoticed(DRIVER_GUEST, "value-write", noting=[1])) == 2
+
+
 def test_a_copy_does_not_wait_for_calls_that_may_be_waiting_for_it():
-    stats = unnoticed(DRIVER_GUEST, "waiting-calls")
+    # The last copy shares the waiting call's stream, so the real driver holds it back.
+    stats = unnoticed(DRIVER_GUEST, "waiting-calls", noting=[1, 1, 0 if ON_GPU else 1])
     assert (accelerated(stats), tally(stats)["passed on: another thread's call is under way"]) == (
         2,
         2,
     )
+
+
+@on_gpu
+def test_every_work_call_waits_for_a_copy_and_then_does_the_same():
+    expected = seen_without_ferry(DRIVER_GUEST, "work-calls")
+    ended = ferry("run", "--stats", DRIVER_GUEST, "work-calls", env=DRIVER)
+    assert ended.stdout == expected
+    assert set(re.findall(r"is held back: (\d)", expected)) == {"1"}
+    raced = re.findall(r"^(\w+) returns", expected, re.M)
+    assert accelerated(ended.stderr) == len(raced)
+    exports = run("nm", "-D", "--defined-only", BUILD / "lib/ferry/libferry-preload.so").stdout
+    hooked = re.findall(r" (cu\w+)$", exports, re.M)
+    assert set(raced) == {name for name in hooked if not OTHER_HOOKS.match(name)}
 
 
 @on_host
