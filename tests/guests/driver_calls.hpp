@@ -132,6 +132,7 @@ void write_during_downloads();
 void work_beside_a_waiting_copy();
 void write_value_behind_a_waiting_copy();
 void capture_beside_copies();
+void capture_between_waiting_copies();
 void copy_beside_waiting_calls();
 void race_every_work_call();
 

@@ -280,6 +280,7 @@ int run(int count, char** words) {
                     {"waiting-copy", started(work_beside_a_waiting_copy)},
                     {"value-write", started(write_value_behind_a_waiting_copy)},
                     {"captures", started(capture_beside_copies)},
+                    {"late-capture", started(capture_between_waiting_copies)},
                     {"waiting-calls", started(copy_beside_waiting_calls)},
                     {"work-calls", started(race_every_work_call)},
                     {"die", [] { _exit(3); }}},

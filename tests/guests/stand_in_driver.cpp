@@ -73,7 +73,8 @@ CUresult attempt(const std::function<void()>& work) {
   }
 }
 
-/// The driver makes and destroys no stream or event while any thread is in a copy.
+/// While any thread is in a copy, the driver pins nothing, and makes or destroys no stream or
+/// event.
 std::shared_mutex copies;
 
 CUresult between_copies(const std::function<void()>& work) {
@@ -298,7 +299,7 @@ CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr* found, void* data, unsigned f
 CUresult cuMemHostRegister_v2(void* data, std::size_t bytes, unsigned flags) {
   const cuMemHostRegister_v2_params arguments{data, bytes, flags};
   return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemHostRegister_v2, &arguments,
-                  [=] { return attempt([=] { gpu->register_host(data, bytes, {}); }); });
+                  [=] { return between_copies([=] { gpu->register_host(data, bytes, {}); }); });
 }
 CUresult cuMemHostUnregister(void* data) {
   return profiled(CUPTI_DRIVER_TRACE_CBID_cuMemHostUnregister, static_cast<const void*>(&data),

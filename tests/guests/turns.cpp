@@ -91,6 +91,37 @@ void capture_beside_copies() {
   });
 }
 
+void capture_between_waiting_copies() {
+  const CUdeviceptr gpu = allocate(2 * mib);
+  CUstream gated = new_stream();
+  std::vector<bytes> back(3, bytes(2 * mib));
+  round_trip();
+  must(cuMemsetD8Async(gpu, 7, 2 * mib, gated));
+  std::atomic_flag opened;
+  must(cuLaunchHostFunc(
+      gated, [](void* gate) { static_cast<std::atomic_flag*>(gate)->wait(false); }, &opened));
+  std::vector<std::jthread> callers;
+  const auto call_next = [&](const std::function<CUresult()>& call) {
+    callers.push_back(in_this_context([call] { must(call()); }));
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  };
+  const auto download = [&](bytes& to) {
+    call_next([&] { return cuMemcpyDtoHAsync(to.data(), gpu, to.size(), gated); });
+  };
+  download(back[0]);
+  download(back[1]);
+  call_next([&] { return cuStreamBeginCapture(gated, CU_STREAM_CAPTURE_MODE_RELAXED); });
+  download(back[2]);
+  opened.test_and_set();
+  opened.notify_one();
+  callers.clear();
+  CUgraph graph = nullptr;
+  must(cuStreamEndCapture(gated, &graph));
+  for (const bytes& each : back) {
+    note("a download gives", each.back());
+  }
+}
+
 void copy_beside_waiting_calls() {
   const bytes sent = random_bytes(mib);
   const CUdeviceptr gpu = allocate(sent.size());

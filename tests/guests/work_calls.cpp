@@ -93,16 +93,18 @@ void race(const scene& with, CUstream reader, const std::string& symbol,
   const std::string before = with.state();
   CUresult status = CUDA_SUCCESS;
   const bool held_back = expect_to_come_after(
+      // It has ended when it returns, and a wait for the stream could spoil a capture.
       [&](unsigned char* back) {
         must(cuMemcpyDtoHAsync(back, with.downloaded, raced_bytes, reader));
-        must(cuStreamSynchronize(reader));
       },
       with_this_context([&] { status = call(); }));
+  CUgraph graph = nullptr;
+  const bool captured = cuStreamEndCapture(with.own, &graph) == CUDA_SUCCESS;
   const std::string after = with.state();
   note(symbol + " returns", status);
   note("leaves", static_cast<long>(std::hash<std::string>()(after)));
   if (status == CUDA_SUCCESS) {
-    expect(after != before, "the call did nothing");
+    expect(captured || after != before, "the call did nothing");
     note("is held back", held_back);
   }
 }
@@ -160,6 +162,15 @@ void launches(const scene& with) {
   constexpr CUstreamCallback call_back = [](CUstream, CUresult, void* data) { mark(data); };
   FERRY_RACE(cuLaunchHostFunc, , 10000, with.own, mark, with.pinned);
   FERRY_RACE(cuStreamAddCallback, , 5000, with.own, call_back, with.pinned, 0);
+}
+
+void captures(const scene& with) {
+  constexpr CUstreamCaptureMode any_thread = CU_STREAM_CAPTURE_MODE_RELAXED;
+  CUgraph graph = nullptr;
+  must(from_library<decltype(cuGraphCreate)>("cuGraphCreate")(&graph, 0));
+  FERRY_RACE(cuStreamBeginCapture, _v2, 10010, with.own, any_thread);
+  FERRY_RACE(cuStreamBeginCaptureToGraph, , 12030, with.own, graph, nullptr, nullptr, 0,
+             any_thread);
 }
 
 void fills(const scene& with) {
@@ -238,7 +249,7 @@ void batches(const scene& with) {
 
 void race_every_work_call() {
   const scene with;
-  for (const auto& calls : {launches, fills, array_copies, device_copies, batches}) {
+  for (const auto& calls : {launches, captures, fills, array_copies, device_copies, batches}) {
     calls(with);
   }
 }

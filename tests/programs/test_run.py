@@ -66,6 +66,13 @@ def test_a_capture_survives_another_threads_copy():
     assert accelerated(unnoticed(DRIVER_GUEST, "captures")) >= 2
 
 
+def test_a_capture_takes_only_the_copies_that_came_after_it():
+    # Not compared with the driver, whose waiting threads go on in any order.
+    ended = ferry("run", "--stats", DRIVER_GUEST, "late-capture", env=DRIVER)
+    assert (notes(ended.stdout), accelerated(ended.stderr)) == ([7, 7, 0], 4)
+    assert tally(ended.stderr)["passed on: a stream is being captured"] == 1
+
+
 def test_a_waiting_copy_holds_back_no_other_stream():
     # Not compared with the real driver, which does hold back the legacy stream.
     ended = ferry("run", "--stats", DRIVER_GUEST, "waiting-copy", env=DRIVER)
@@ -91,6 +98,8 @@ def test_every_work_call_waits_for_a_copy_and_then_does_the_same():
     ended = ferry("run", "--stats", DRIVER_GUEST, "work-calls", env=DRIVER)
     assert ended.stdout == expected
     assert set(re.findall(r"is held back: (\d)", expected)) == {"1"}
+    refused = re.findall(r"^(\w+?)(?:_ptsz)? returns: [1-9]", expected, re.M)
+    assert set(refused) == {"cuMemBatchDecompressAsync"}
     raced = re.findall(r"^(\w+) returns", expected, re.M)
     assert accelerated(ended.stderr) == len(raced)
     exports = run("nm", "-D", "--defined-only", BUILD / "lib/ferry/libferry-preload.so").stdout

@@ -153,11 +153,14 @@ std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
 }
 
 outcome accelerate(const copy_call& call, bool up) {
-  // The wait for the stream's turn may have been long.
+  // An exit or a capture may have begun during the wait for the stream's turn.
   if (detail::past_cleanup()) {
     return outcome::no_engine;
   }
   const capture_tolerance tolerant;
+  if (guest_backend::get().is_capturing(call.stream)) {
+    return outcome::captured;
+  }
   if (!wait_for_earlier_work(call, up)) {
     return outcome::busy_stream;
   }

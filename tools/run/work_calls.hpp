@@ -5,9 +5,9 @@
 #include <type_traits>
 
 // The driver's calls, other than the copies that ferry may take, that can read or write device
-// memory in a stream's order. Events, waits and releases touch none. One that meets a copy counts
-// as made before it, which the driver allows too. Value writes are left out, since the driver
-// itself lets them through during a copy.
+// memory in a stream's order, or that begin its capture. Events, waits and releases touch none. One
+// that meets a copy counts as made before it, which the driver allows too. Value writes are left
+// out, since the driver itself lets them through during a copy.
 
 // cuda.h turns these names into those of their second versions, and the first are wanted too.
 #undef cuMemcpyBatchAsync
@@ -17,6 +17,7 @@
 struct CUmemcpyAttributes_st;
 struct CUDA_MEMCPY3D_BATCH_OP_st;
 struct CUmemDecompressParams_st;
+struct CUgraphEdgeData_st;
 // NOLINTEND(readability-identifier-naming)
 
 namespace ferry::tools {
@@ -47,6 +48,8 @@ CUstream stream_among(auto... arguments) noexcept {
   X(10000, cuGraphLaunch, , _ptsz, (CUgraphExec graph, CUstream on), graph, on) \
   X(10000, cuLaunchHostFunc, , _ptsz, (CUstream on, CUhostFn f, void* data), on, f, data) \
   X(5000, cuStreamAddCallback, , _ptsz, (CUstream on, CUstreamCallback f, void* data, unsigned flags), on, f, data, flags) \
+  X(10010, cuStreamBeginCapture, _v2, _ptsz, (CUstream on, CUstreamCaptureMode mode), on, mode) \
+  X(12030, cuStreamBeginCaptureToGraph, , _ptsz, (CUstream on, CUgraph graph, const CUgraphNode* after, const CUgraphEdgeData_st* edges, size_t n, CUstreamCaptureMode mode), on, graph, after, edges, n, mode) \
   FERRY_MEMSET_CALLS(X, 8, unsigned char) \
   FERRY_MEMSET_CALLS(X, 16, unsigned short) \
   FERRY_MEMSET_CALLS(X, 32, unsigned) \
