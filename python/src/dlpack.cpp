@@ -2,7 +2,7 @@
 
 #include "plan/dtypes.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nanobind/ndarray.h>
 
 #include <algorithm>

@@ -11,7 +11,7 @@
 #include <ferry/stream.hpp>
 #include <ferry/version.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>

@@ -2,7 +2,7 @@
 
 #include <ferry/error.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::detail {
 

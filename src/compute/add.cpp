@@ -6,7 +6,7 @@
 #include <ferry/add.hpp>
 #include <ferry/error.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

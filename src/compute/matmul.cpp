@@ -8,7 +8,7 @@
 #include <ferry/fill.hpp>
 #include <ferry/matmul.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -6,7 +6,7 @@
 #include <ferry/error.hpp>
 #include <ferry/pipeline.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <deque>

@@ -1,6 +1,6 @@
 #include "engine/log.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nvtx3/nvToolsExt.h>
 
 #include <cstdio>

@@ -16,7 +16,7 @@
 #include <ferry/error.hpp>
 #include <ferry/file_view.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

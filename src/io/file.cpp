@@ -9,7 +9,7 @@
 #include <ferry/file.hpp>
 #include <ferry/load.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

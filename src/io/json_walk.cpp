@@ -2,7 +2,7 @@
 
 #include "io/contents.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <vector>

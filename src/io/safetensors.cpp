@@ -8,7 +8,7 @@
 #include <ferry/detail/buffer.hpp>
 #include <ferry/error.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>

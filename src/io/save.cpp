@@ -9,7 +9,7 @@
 #include <ferry/error.hpp>
 #include <ferry/save.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

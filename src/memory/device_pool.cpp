@@ -5,7 +5,7 @@
 
 #include <ferry/error.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::detail {
 

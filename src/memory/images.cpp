@@ -9,7 +9,7 @@
 #include <ferry/surface.hpp>
 #include <ferry/texture.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <climits>

@@ -9,7 +9,7 @@
 #include <ferry/fill.hpp>
 #include <ferry/pool.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -7,7 +7,7 @@
 #include <ferry/batch.hpp>
 #include <ferry/indexed.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

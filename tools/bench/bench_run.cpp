@@ -5,7 +5,7 @@
 #include "machine/machine.hpp"
 #include "system/byte_size.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

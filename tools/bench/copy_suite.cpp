@@ -7,7 +7,7 @@
 
 #include <ferry/event.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <memory>

@@ -7,7 +7,7 @@
 #include <ferry/error.hpp>
 
 #include <dlfcn.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::tools::cublas {
 namespace {

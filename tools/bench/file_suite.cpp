@@ -16,7 +16,7 @@
 #include <ferry/file.hpp>
 #include <ferry/save.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

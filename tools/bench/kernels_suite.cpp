@@ -9,7 +9,7 @@
 
 #include <ferry/add.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::tools {
 namespace {

@@ -12,7 +12,7 @@
 #include <ferry/error.hpp>
 #include <ferry/registration.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <future>
 

@@ -5,7 +5,7 @@
 
 #include <ferry/fill.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

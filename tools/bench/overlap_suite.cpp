@@ -11,7 +11,7 @@
 #include <ferry/add.hpp>
 #include <ferry/pipeline.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::tools {
 namespace {

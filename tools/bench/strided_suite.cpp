@@ -9,7 +9,7 @@
 #include <ferry/cuda_array.hpp>
 #include <ferry/rows.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

@@ -7,7 +7,7 @@
 #include <ferry/copy.hpp>
 #include <ferry/pool.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

@@ -4,7 +4,7 @@
 
 #include <ferry/device.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdio>

@@ -2,7 +2,7 @@
 
 #include "machine/machine.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <array>

@@ -6,7 +6,7 @@
 #include "system/byte_size.hpp"
 #include "system/vector_copy.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::tools {
 namespace {

@@ -5,7 +5,7 @@
 #include "machine/machine.hpp"
 
 #include <CLI/CLI.hpp>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 #include <functional>

@@ -12,7 +12,7 @@
 #include <ferry/device.hpp>
 #include <ferry/pool.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdio>

@@ -8,7 +8,7 @@
 #include "system/atomic_file.hpp"
 #include "system/settings.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <vector>

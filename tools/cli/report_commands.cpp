@@ -8,7 +8,7 @@
 #include "results/json_io.hpp"
 #include "results/text_file.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -5,7 +5,7 @@
 #include "system/byte_size.hpp"
 #include "system/settings.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <fstream>

@@ -12,7 +12,7 @@
 #include "trace/findings.hpp"
 #include "trace/recording.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 

@@ -8,7 +8,7 @@
 #include <ferry/version.hpp>
 
 #include <fmt/chrono.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/utsname.h>
 
 #include <cmath>

@@ -3,7 +3,7 @@
 #include "report/host_list.hpp"
 #include "results/figures.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

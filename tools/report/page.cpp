@@ -5,7 +5,7 @@
 #include "report/page_style.hpp"
 #include "system/byte_size.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

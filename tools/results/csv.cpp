@@ -1,6 +1,6 @@
 #include "results/csv.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::tools {
 namespace {

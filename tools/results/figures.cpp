@@ -2,7 +2,7 @@
 
 #include "system/byte_size.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

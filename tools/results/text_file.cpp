@@ -3,7 +3,7 @@
 #include "system/atomic_file.hpp"
 #include "system/byte_size.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <iconv.h>
 
 #include <cstdio>

@@ -4,7 +4,7 @@
 #include "system/atomic_file.hpp"
 #include "trace/symbols.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <fstream>

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/call.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace ferry::detail {
 namespace {

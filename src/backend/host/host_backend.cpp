@@ -1,7 +1,7 @@
 // The simulated devices and their memory. Streams, copies and arithmetic have their own files.
 #include "backend/host/host_backend.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <climits>
