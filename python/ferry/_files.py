@@ -72,12 +72,13 @@ def _reporter(progress: _Progress | bool | None) -> _Progress | None:
     return progress
 
 
-def open(path: _Path) -> Any:
+def open(path: _Path, *, variant: str | None = None) -> Any:
     """Reads a file's names, shapes and types, and none of its data. It needs no GPU.
 
     Args:
         path: A `.npy` or safetensors file, whatever its name; or a sharded model's index file or
             folder.
+        variant: Which of a folder's sets of weights to read, such as "fp16", as in transformers.
 
     Returns:
         A `StoredArray` for a `.npy` file, and otherwise a `File` of them.
@@ -86,7 +87,9 @@ def open(path: _Path) -> Any:
         OSError: If a file is missing or cannot be read.
         ValueError: If it is damaged, or of another format.
     """
-    views, metadata = _core.read_contents(_encoded(path))
+    if not isinstance(variant, str | None):
+        raise TypeError(f"ferry: variant={variant!r} is not text; pass a name such as 'fp16'")
+    views, metadata = _core.read_contents(_encoded(path), variant or "")
     arrays = {name: StoredArray(view) for name, view in views.items()}
     return arrays[""] if metadata is None else File(arrays, metadata)
 
@@ -98,6 +101,7 @@ def load(
     stream: Any = None,
     dtype: Any = None,
     like: Any = None,
+    variant: str | None = None,
     progress: _Progress | bool | None = None,
 ) -> Any:
     """Loads the array of a `.npy` file, or a dict of all those in a model, as one batch.
@@ -108,6 +112,7 @@ def load(
         stream: As for `to_device`.
         dtype: As for `to_device`.
         like: As for `to_device`. `numpy` implies "cpu".
+        variant: As for `open`.
         progress: True for a bar on stderr, or a function that gets the bytes read and their
             total, ten times a second and at the end. It cancels by raising.
     """
@@ -118,8 +123,9 @@ def load(
         kind, number, maker = Kind.host, None, _frameworks.for_like(like, _frameworks.NUMPY)
     else:
         kind, number = Kind.device, _places.gpu_of(device)
+    stored = open(path, variant=variant)
     return _copy.copy_to_new(
-        open(path), kind, maker, device=number, stream=stream, dtype=dtype, progress=report
+        stored, kind, maker, device=number, stream=stream, dtype=dtype, progress=report
     )
 
 

@@ -144,10 +144,10 @@ void bind_calls(nb::module_& core) {
 
   core.def("upload", upload);
   core.def("upload_to", upload_to);
-  core.def("read_contents", [](const nb::bytes& encoded) {
+  core.def("read_contents", [](const nb::bytes& encoded, const std::string& variant) {
     const std::string path = path_of(encoded);
     detail::file_contents contents;
-    without_gil([&] { contents = detail::read_contents(path); });
+    without_gil([&] { contents = detail::read_contents(path, variant); });
     nb::dict arrays;
     for (const detail::stored_array& each : contents.arrays) {
       arrays[nb::cast(each.info.name)] = array_view{each.side(), true};

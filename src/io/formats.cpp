@@ -50,10 +50,10 @@ file_format recognise(const input_file& source) {
                                  : "it is not a .npy file, a safetensors file or a model's index");
 }
 
-file_contents read_contents(const std::filesystem::path& path) {
+file_contents read_contents(const std::filesystem::path& path, std::string_view variant) {
   std::error_code ignored;
   const auto source = std::make_shared<const input_file>(
-      std::filesystem::is_directory(path, ignored) ? model_in(path) : path);
+      std::filesystem::is_directory(path, ignored) ? model_in(path, variant) : path);
   switch (recognise(*source)) {
     case file_format::npy: return read_npy(source);
     case file_format::safetensors: return read_safetensors(source);

@@ -73,7 +73,8 @@ bool has_suffix(const fs::path& path, std::string_view suffix) {
   return name.ends_with(suffix);
 }
 
-fs::path model_in(const fs::path& folder) {
+fs::path model_in(const fs::path& folder, std::string_view variant) {
+  const std::string infix = variant.empty() ? "" : fmt::format(".{}", variant);
   std::set<fs::path> indexes;
   std::set<fs::path> files;
   std::error_code failure;
@@ -82,9 +83,9 @@ fs::path model_in(const fs::path& folder) {
     if (each.path().filename().string().starts_with('.')) {
       continue;
     }
-    if (has_suffix(each, ".safetensors.index.json")) {
+    if (has_suffix(each, ".safetensors.index" + infix + ".json")) {
       indexes.insert(each);
-    } else if (has_suffix(each, ".safetensors")) {
+    } else if (has_suffix(each, infix + ".safetensors")) {
       files.insert(each);
     }
   }

@@ -5,7 +5,8 @@
 namespace ferry::detail {
 
 /// The index file in a folder, or else its only safetensors file.
-[[nodiscard]] std::filesystem::path model_in(const std::filesystem::path& folder);
+[[nodiscard]] std::filesystem::path model_in(const std::filesystem::path& folder,
+                                             std::string_view variant);
 
 /// The tensors of all the safetensors files that an index names.
 [[nodiscard]] file_contents read_shards(const input_file& index);
