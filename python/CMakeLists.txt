@@ -22,5 +22,6 @@ foreach(module IN LISTS modules)
 endforeach()
 
 if(FERRY_BUILD_TESTS)
-  add_pytest(python ${CMAKE_CURRENT_SOURCE_DIR}/tests PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR})
+  add_pytest(python ${CMAKE_CURRENT_SOURCE_DIR}/tests PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR}
+             ${FERRY_TEST_PYTHON})
 endif()

@@ -1,4 +1,5 @@
 import pytest
+from support import require
 
 from ferry import _core
 
@@ -8,28 +9,38 @@ def pytest_sessionstart(session):
         pytest.exit("There is no GPU; FERRY_BACKEND=host runs the tests without one.", 77)
 
 
-def framework(name):
+def on_gpu(name):
     if _core.is_simulated():
         pytest.skip("frameworks cannot use the host back end's devices")
-    return pytest.importorskip(name)
+    return require(name)
 
 
 @pytest.fixture
 def torch():
-    return framework("torch")
+    """PyTorch, for tests that keep its tensors on the CPU."""
+    return require("torch")
+
+
+@pytest.fixture
+def cuda_torch():
+    """PyTorch, for tests that need a real GPU."""
+    torch = on_gpu("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch is built for the CPU alone")
+    return torch
 
 
 @pytest.fixture
 def cupy():
-    return framework("cupy")
+    return on_gpu("cupy")
 
 
 @pytest.fixture
 def jax(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return framework("jax")
+    return on_gpu("jax")
 
 
 @pytest.fixture
 def numba_cuda():
-    return framework("numba.cuda")
+    return on_gpu("numba.cuda")

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from support import ADDED_TYPES, NUMPY_TYPES, assert_same, random_array, random_key, run_python
+from support import (
+    ADDED_TYPES,
+    NUMPY_TYPES,
+    assert_same,
+    random_array,
+    random_key,
+    require,
+    run_python,
+)
 
 import ferry
 
@@ -118,7 +126,7 @@ ferry.save({str(path)!r}, np.ones(2**20), progress=lambda *_: os.kill(os.getpid(
 
 @pytest.mark.skipif("FERRY_TEST_MODEL" not in os.environ, reason="needs FERRY_TEST_MODEL")
 def test_a_real_model_loads_as_safetensors_loads_it():
-    hub = pytest.importorskip("huggingface_hub")
+    hub = require("huggingface_hub")
     try:
         path = hub.hf_hub_download(os.environ["FERRY_TEST_MODEL"], "model.safetensors")
     except Exception as failure:

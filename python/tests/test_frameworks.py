@@ -1,13 +1,18 @@
-"""PyTorch, CuPy, JAX and Numba, which need a real GPU."""
+"""PyTorch, CuPy, JAX and Numba, on a real GPU. test_tensors.py has what needs none."""
 
 import numpy as np
 import pytest
-from support import assert_same, random_array
+from support import assert_same, random_array, require
 
 import ferry
 
 # About 50 ms of an H100's clock.
 CYCLES = 100_000_000
+
+
+@pytest.fixture
+def torch(cuda_torch):
+    return cuda_torch
 
 
 def test_torch_round_trips_of_every_type(torch):
@@ -63,16 +68,6 @@ def test_parameters_are_read_and_written_and_autograd_notices(torch):
     assert ferry.to_host(weight).tolist() == [2, 2, 2]
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
-
-
-def test_tensors_without_plain_memory_are_refused(torch):
-    for odd in (
-        torch.eye(2).to_sparse(),
-        torch.ones(1, device="meta"),
-        (1j * torch.ones(1)).conj(),
-    ):
-        with pytest.raises(TypeError):
-            ferry.to_device(odd)
 
 
 @pytest.mark.parametrize("how", ["current", "named", "other named", "borrowed"])
@@ -190,7 +185,7 @@ def test_a_prefetched_batch_is_not_reused_under_queued_work(torch, cupy, name):
 
 
 def test_a_model_loaded_through_ferry_gives_the_same_outputs(torch, tmp_path):
-    reference = pytest.importorskip("safetensors.torch")
+    reference = require("safetensors.torch")
     trained, x = small_model(torch, 1), torch.randn(8, 512, device="cuda")
     reference.save_file(trained.state_dict(), tmp_path / "theirs")
     ferry.save(tmp_path / "ours", trained.state_dict())
