@@ -2,7 +2,8 @@
 
 from ferry import _core
 from ferry._array import Array
-from ferry._copy import Transfer, copy, copy_async, to_device, to_host
+from ferry._copy import Transfer, copy, copy_async
+from ferry._copy_new import to_device, to_host
 from ferry._files import File, load, open, save
 from ferry._matmul import matmul
 from ferry._memory import PoolStats, empty, stats, trim

@@ -77,7 +77,9 @@ class Array(Layout):
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_TYPES[self._kind], self.device or 0
+        # PyTorch refuses DLPack's own type for pinned memory. CUDA knows it by its address.
+        kind = Kind.host if self._kind is Kind.pinned else self._kind
+        return DLPACK_TYPES[kind], self.device or 0
 
     def __dlpack__(
         self,
@@ -91,7 +93,8 @@ class Array(Layout):
             raise ValueError("ferry: DLPack forbids stream 0; pass 1 for the default stream")
         place = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
         on_cpu = place[0] == DLPACK_CPU
-        shares = place == self.__dlpack_device__() or (on_cpu and self._kind is not Kind.device)
+        own_place = DLPACK_TYPES[self._kind], self.device or 0
+        shares = place == own_place or (on_cpu and self._kind is not Kind.device)
         if not shares and (copy is False or not on_cpu):
             raise BufferError(f"ferry: {self!r} cannot be shared on DLPack's device {place}")
         view = self._view

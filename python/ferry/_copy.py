@@ -1,13 +1,15 @@
-"""Copies into new arrays, and into existing ones."""
+"""Copies into existing arrays."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ferry import _core, _dtypes, _frameworks, _nest, _places, _views
-from ferry._core import Call, Kind, View
-from ferry._frameworks import Framework
+from ferry import _core, _dtypes, _frameworks, _messages, _overlaps, _structure, _views
+from ferry._copy_new import to_host
+from ferry._core import Call, View
+
+_Result = TypeVar("_Result")
 
 
 class Transfer:
@@ -26,95 +28,6 @@ class Transfer:
     def wait(self) -> None:
         """Waits until the copy has ended."""
         self._pending.wait()
-
-
-def new_for(call: Call, maker: Framework, kind: Kind, dtype: str, shape: Sequence[int]) -> Any:
-    """A new array and its view, for `call` to fill."""
-    array = maker.new(kind, dtype, shape, call.device)
-    view = _views.view_of(array, call)
-    if kind is Kind.host:
-        view.request_huge_pages()
-    return array, view
-
-
-def copy_to_new(
-    source: Any,
-    kind: Kind,
-    maker: Framework,
-    *,
-    device: int | None,
-    stream: Any,
-    dtype: Any,
-    progress: Callable[[int, int], object] | None = None,
-    follow_borrowers: bool = False,
-) -> Any:
-    """Copies an array, or all those in a structure, into new memory as one batch."""
-    wanted = None if dtype is None else _dtypes.name_of(dtype)
-    nested = _nest.is_nest(source)
-    arrays = list(filter(_views.is_sent, _nest.leaves(source))) if nested else [source]
-    call = _views.begin_call(arrays, stream, device, maker if kind is Kind.device else None)
-    call.stream_named &= not follow_borrowers
-    views = [_views.view_of(array, call) for array in arrays]
-    names = [_dtypes.converted(view.dtype, wanted, one_of_many=nested) for view in views]
-    results, pairs = [], []
-    for view, name in zip(views, names, strict=True):
-        result, destination = new_for(call, maker, kind, name, view.shape)
-        results.append(result)
-        pairs.append((view, destination))
-    call.copy(pairs, progress=progress)
-    if not nested:
-        return results[0]
-    made = iter(results)
-    return _nest.rebuild(source, lambda leaf: next(made) if _views.is_sent(leaf) else leaf)
-
-
-def _refuse_plain_numbers(x: Any) -> None:
-    """`[1.0, 2.0]` is surely meant as an array, and would otherwise come back as it was."""
-    if isinstance(x, list | tuple):
-        kinds = {isinstance(leaf, int | float | complex) for leaf in _nest.leaves(x)}
-        if kinds == {True}:
-            raise TypeError("ferry: this holds numbers and no array; make one with numpy.asarray()")
-
-
-def to_device(
-    x: Any, *, device: Any = None, stream: Any = None, dtype: Any = None, like: Any = None
-) -> Any:
-    """Copies an array to a GPU, into a new row-major one. The copy is complete on return.
-
-    Args:
-        x: An array in any memory and with any strides, or lists, tuples, dicts and dataclasses of
-            them. These go as one batch, and keep their structure, text and other values.
-        device: A GPU's number, "cuda:1", or a framework's device. By default the current one.
-        stream: The stream whose earlier work comes first. By default the current one of the
-            framework in use.
-        dtype: The float type that floats become on the way.
-        like: `torch` or `cupy`, to get that framework's arrays, from its own memory pool.
-            Otherwise they are `ferry.Array`s.
-
-    Raises:
-        TypeError: For a type that cannot be copied or converted.
-        MemoryError: If the GPU is full.
-    """
-    maker = _frameworks.for_like(like, _frameworks.FERRY)
-    plain = device is None and stream is None and dtype is None and type(x) is np.ndarray
-    if plain and (made := maker.upload_plainly(x)) is not None:
-        return made
-    _refuse_plain_numbers(x)
-    number = _places.gpu_of(device)
-    return copy_to_new(x, Kind.device, maker, device=number, stream=stream, dtype=dtype)
-
-
-def to_host(x: Any, *, stream: Any = None, dtype: Any = None, like: Any = None) -> Any:
-    """Copies an array to the host, into a new row-major one. The copy is complete on return.
-
-    It takes the arguments of `to_device`, and gives NumPy arrays, or tensors with `like=torch`.
-
-    Raises:
-        TypeError: For a type that NumPy cannot hold, such as bfloat16.
-    """
-    _refuse_plain_numbers(x)
-    maker = _frameworks.for_like(like, _frameworks.NUMPY)
-    return copy_to_new(x, Kind.host, maker, device=None, stream=stream, dtype=dtype)
 
 
 def _positions(index: Any, name: str, stream: Any) -> list[int] | None:
@@ -141,42 +54,88 @@ def _chosen_shape(view: View, index: list[int] | None) -> tuple[int, ...]:
     return (len(index), *view.shape[1:])
 
 
-def _prepare(
-    src: Any, dst: Any, stream: Any, dtype: Any, src_index: Any, dst_index: Any
-) -> tuple[Call, list[tuple[View, View]], list[int] | None, list[int] | None]:
+def _views_of_pair(
+    call: Call, source: Any, target: Any, path: str, reads: Any, writes: Any, wanted: str | None
+) -> tuple[View, View]:
+    side = "src"
+    try:
+        read = _views.view_of(source, call)
+        shape = _chosen_shape(read, reads)
+        arriving = _dtypes.converted(read.dtype, wanted, one_of_many=bool(path))
+        side = "dst"
+        written = _views.destination_view(target, call)
+        dst_shape = _chosen_shape(written, writes)
+    except Exception as error:
+        if path:
+            _messages.name_member(error, side + path)
+        raise
+    if shape != dst_shape:
+        raise ValueError(
+            f"ferry.copy: src{path} has shape {shape} and dst{path} has {dst_shape}; "
+            "they must match, so slice one, or reshape it in its own library"
+        )
+    if arriving != written.dtype:
+        convertible = {read.dtype, written.dtype} <= _dtypes.CONVERTIBLE
+        advice = f"pass dtype='{written.dtype}' to convert" if convertible else "convert one"
+        raise TypeError(
+            f"ferry.copy: src{path} gives dtype {arriving} and dst{path} has "
+            f"{written.dtype}; {advice}"
+        )
+    return read, written
+
+
+def _copy_into(
+    run: Callable[[Call, list[tuple[View, View]], Any, Any], _Result],
+    src: Any,
+    dst: Any,
+    stream: Any,
+    dtype: Any,
+    src_index: Any,
+    dst_index: Any,
+) -> _Result:
+    """Checks a copy into existing arrays, and starts it with `run`."""
     wanted = None if dtype is None else _dtypes.name_of(dtype)
     reads = _positions(src_index, "src_index", stream)
     writes = _positions(dst_index, "dst_index", stream)
-    arrays = [
-        (source, target, where)
-        for source, target, where in _nest.paired(src, dst)
-        if not where or _views.is_sent(source) or _views.is_sent(target)
-    ]
-    if not arrays and any(True for _ in _nest.leaves(src)):
-        raise TypeError("ferry.copy: neither side holds an array; make some with numpy.asarray()")
+    arrays = _structure.pair_arrays(src, dst)
     call = _views.begin_call([pair[side] for side in (1, 0) for pair in arrays], stream)
-    pairs = []
-    for source, target, where in arrays:
-        read, written = _views.view_of(source, call), _views.destination_view(target, call)
-        shapes = _chosen_shape(read, reads), _chosen_shape(written, writes)
-        if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"ferry.copy: src{where} has shape {shapes[0]} and dst{where} has {shapes[1]}; "
-                "they must match, so slice one, or reshape it in its own library"
-            )
-        arriving = _dtypes.converted(read.dtype, wanted, one_of_many=bool(where))
-        if arriving != written.dtype:
-            convertible = {read.dtype, written.dtype} <= _dtypes.CONVERTIBLE
-            advice = f"pass dtype='{written.dtype}' to convert" if convertible else "convert one"
-            raise TypeError(
-                f"ferry.copy: src{where} gives dtype {arriving} and dst{where} has "
-                f"{written.dtype}; {advice}"
-            )
-        pairs.append((read, written))
+    pairs = [_views_of_pair(call, *each, reads, writes, wanted) for each in arrays]
     for _, target, _ in arrays:
         if owner := _frameworks.owner_of(target):
             owner.note_written(target)
-    return call, pairs, reads, writes
+    try:
+        return run(call, pairs, reads, writes)
+    except ValueError as refusal:
+        paths = [path for _, _, path in arrays]
+        ties = _overlaps.find_ties(pairs) if _is_overlap(refusal) else {}
+        if not ties:
+            _name_refused(refusal, pairs, paths)
+            raise
+    # The engine checks a whole batch before it writes, so the batch can be tried again.
+    _overlaps.require_equal_sources(call, pairs, paths, ties, reads)
+    pairs = [pair for position, pair in enumerate(pairs) if position not in ties]
+    paths = [path for position, path in enumerate(paths) if position not in ties]
+    try:
+        return run(call, pairs, reads, writes)
+    except ValueError as refusal:
+        _name_refused(refusal, pairs, paths)
+        raise
+
+
+def _is_overlap(refusal: ValueError) -> bool:
+    return _messages.refused_pair(refusal) is None and "overlap" in str(refusal)
+
+
+def _name_refused(refusal: ValueError, pairs: list[tuple[View, View]], paths: list[str]) -> None:
+    """Adds the paths of the members that the engine's refusal is about."""
+    if not any(paths):
+        return
+    position = _messages.refused_pair(refusal)
+    if _is_overlap(refusal) and (names := _overlaps.find_overlap(pairs, paths)):
+        _messages.name_member(refusal, names)
+    elif position is not None or len(paths) == 1:
+        path = paths[position or 0]
+        _messages.name_member(refusal, f"src{path} to dst{path}")
 
 
 def copy(
@@ -191,8 +150,9 @@ def copy(
     """Copies `src` into `dst`, each in any memory and with any strides. It is complete on return.
 
     Args:
-        src: An array, part of a file from `open`, or lists, tuples and dicts of them.
-        dst: Arrays of the same structure, shapes and types.
+        src: An array, part of a file from `open`, or nested containers of them.
+        dst: Arrays of the same structure, shapes and types. One that stands there twice, as tied
+            weights do, is written once, and its sources must hold the same bytes.
         stream: As for `to_device`.
         dtype: The float type of `dst`, which allows the floats of `src` to be converted to it.
         src_index: The positions on the first axis of each source to read, counted from 0.
@@ -202,8 +162,7 @@ def copy(
         TypeError, ValueError: If types or shapes differ, or `dst` is read-only or overlaps itself
             or `src`. Nothing is written.
     """
-    call, pairs, reads, writes = _prepare(src, dst, stream, dtype, src_index, dst_index)
-    call.copy(pairs, reads, writes)
+    _copy_into(Call.copy, src, dst, stream, dtype, src_index, dst_index)
 
 
 def copy_async(
@@ -221,5 +180,4 @@ def copy_async(
     and GPU memory returns at once. One that needs the CPU holds the calling thread, but not the
     GIL.
     """
-    call, pairs, reads, writes = _prepare(src, dst, stream, dtype, src_index, dst_index)
-    return Transfer(call.copy_async(pairs, reads, writes))
+    return Transfer(_copy_into(Call.copy_async, src, dst, stream, dtype, src_index, dst_index))

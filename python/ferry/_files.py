@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ferry import _copy, _core, _dtypes, _frameworks, _nest, _places, _views
+from ferry import _copy_new, _core, _dtypes, _frameworks, _messages, _places, _structure, _views
 from ferry._core import Kind
 from ferry._stored import StoredArray
+from ferry._structure import Structure
 
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _Progress = Callable[[int, int], object]
@@ -123,8 +124,9 @@ def load(
         kind, number, maker = Kind.host, None, _frameworks.for_like(like, _frameworks.NUMPY)
     else:
         kind, number = Kind.device, _places.gpu_of(device)
-    stored = open(path, variant=variant)
-    return _copy.copy_to_new(
+    opened = open(path, variant=variant)
+    stored = Structure(dict(opened) if isinstance(opened, File) else opened, "file")
+    return _copy_new.copy_to_new(
         stored, kind, maker, device=number, stream=stream, dtype=dtype, progress=report
     )
 
@@ -155,7 +157,7 @@ def save(
         ValueError: For a type that the format lacks, or a name that belies the format.
     """
     named = isinstance(x, Mapping)
-    arrays = x if named else {"": x}
+    arrays = dict(x.items()) if named else {"": x}
     if not named and metadata is not None:
         raise ValueError("ferry.save: .npy holds no metadata; pass a dict, to write safetensors")
     texts = dict(metadata or {})
@@ -164,16 +166,21 @@ def save(
             raise TypeError(f"ferry.save: names and metadata must be text, and {text!r} is not")
         text.encode()  # Raises a ValueError for what is not Unicode.
     for name, array in arrays.items():
-        if _nest.is_nest(array) or (named and not _views.is_array(array)):
+        is_container = not isinstance(_structure.role_of(array), _structure.Leaf)
+        if is_container or (named and not _views.is_array(array)):
             raise TypeError(
                 f"ferry.save: {repr(name) if named else 'x'} is a {type(array).__name__}; "
                 "pass one array, or a flat dict of arrays"
             )
     wanted = None if dtype is None else _dtypes.name_of(dtype)
     call = _views.begin_call(arrays.values(), stream)
-    views = {name: _views.view_of(array, call) for name, array in arrays.items()}
-    stored = [
-        (name, view, _dtypes.converted(view.dtype, wanted, one_of_many=named))
-        for name, view in views.items()
-    ]
+    stored = []
+    for name, array in arrays.items():
+        try:
+            view = _views.view_of(array, call)
+            stored.append((name, view, _dtypes.converted(view.dtype, wanted, one_of_many=named)))
+        except Exception as error:
+            if named:
+                _messages.name_member(error, f"x[{name!r}]")
+            raise
     call.save(_encoded(path), stored, texts if named else None, _reporter(progress))

@@ -3,13 +3,13 @@
 import abc
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ferry import _core, _dtypes, _places
+from ferry import _core, _dtypes, _places, _tensors
 from ferry._array import Array
 from ferry._core import Kind, View
 
@@ -37,33 +37,15 @@ class Framework(abc.ABC):
         """A short way for one NumPy array and no options, or None to take the general one."""
         return None
 
-    def note_written(self, array: Any) -> None:  # noqa: B027 - most have nothing to note
-        """Called for each array that a copy is about to change."""
-
-    def upload_lane(self, device: int) -> "UploadLane":
-        return _own_lane(device)
-
-
-class UploadLane:
-    """A side stream on which `prefetch` allocates and fills arrays for another stream's use.
-
-    There is one for each framework and GPU, since frameworks cache memory stream by stream.
-    """
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-
-    def run(self, upload: Callable[[], Any]) -> Any:
-        return upload()
-
-    def hand_over(self, array: Any) -> Any:
-        """The array, made safe to use and release on the calling thread's current stream."""
+    def with_class_of(self, source: Any, array: Any) -> Any:
+        """A new `array`, with whatever a copy of `source` keeps besides its elements."""
         return array
 
+    def check_write(self, array: Any) -> None:  # noqa: B027 - most have nothing to check
+        """Called for each destination, before anything is changed."""
 
-@functools.cache
-def _own_lane(device: int) -> UploadLane:
-    return UploadLane(_core.Stream(device))
+    def note_written(self, array: Any) -> None:  # noqa: B027 - most have nothing to note
+        """Called for each array that a copy is about to change."""
 
 
 def _refuse_kind(library: str, kind: Kind) -> ValueError:
@@ -87,10 +69,14 @@ class _NumPy(Framework):
     def view_of(self, array: Any) -> View:
         if (masked := sys.modules.get("numpy.ma")) and isinstance(array, masked.MaskedArray):
             raise TypeError("ferry: a copy would lose this array's mask; pass array.filled()")
-        if view := View.of_buffer(array):
+        # Some scalars, such as dates, offer their raw bytes as a buffer, and so lose their type.
+        is_scalar = isinstance(array, np.generic) and not isinstance(array, bytes)
+        if not is_scalar and (view := View.of_buffer(array)):
             return view
         # Types that were added to NumPy, such as bfloat16, have no buffer.
         array = np.asarray(array)
+        if is_scalar:
+            array.flags.writeable = False
         name = _dtypes.name_of(array.dtype)
         read_only = not array.flags.writeable
         return View.at(array.ctypes.data, name, array.shape, array.strides, read_only, array)
@@ -103,24 +89,13 @@ class _NumPy(Framework):
         return np.asarray(FERRY.new(kind, dtype, shape, device))
 
 
-class _TorchLane(UploadLane):
-    def run(self, upload: Callable[[], Any]) -> Any:
-        with sys.modules["torch"].cuda.stream(self.stream):
-            return upload()
-
-    def hand_over(self, array: Any) -> Any:
-        array.record_stream(sys.modules["torch"].cuda.current_stream(array.device))
-        return array
-
-
-class _Torch(Framework):
+class Torch(Framework):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._current_gpu = torch.device("cuda")
         self._own_types = {
             np.dtype(code): getattr(torch, np.dtype(code).name) for code in "?bBhilefd"
         }
-        self._lanes: dict[int, UploadLane] = {}
         # Private, but ten times as fast as the public call, and PyTorch's compiler relies on it.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
@@ -142,25 +117,14 @@ class _Torch(Framework):
         if array.is_cuda:
             return int(array.get_device())
         # A non-blocking copy may still be using a pinned tensor.
-        if self._torch.cuda.is_initialized() and array.is_pinned():
-            return self.current_device()
-        return None
+        try:
+            is_pinned = self._torch.cuda.is_initialized() and array.is_pinned()
+        except RuntimeError:  # It has no memory of its own, and `view_of` will say so.
+            return None
+        return self.current_device() if is_pinned else None
 
     def view_of(self, array: Any) -> View:
-        if not (array.is_cuda or array.is_cpu) or array.layout != self._torch.strided:
-            raise TypeError(
-                f"ferry: a {array.layout} tensor on {array.device} has no plain memory to copy; "
-                "use a dense tensor on the CPU or a CUDA device"
-            )
-        if array.is_conj() or array.is_neg():
-            raise TypeError(
-                "ferry: this tensor's sign or conjugate is only noted, not stored; "
-                "call resolve_conj().resolve_neg() on it first"
-            )
-        name = _dtypes.name_of(array.dtype)
-        size = array.element_size()
-        strides = [stride * size for stride in array.stride()]
-        return View.at(array.data_ptr(), name, array.shape, strides, False, array)
+        return _tensors.view_of(self._torch, array)
 
     def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any:
         own = getattr(self._torch, dtype, None)
@@ -182,53 +146,24 @@ class _Torch(Framework):
         _core.upload_to(array, tensor.data_ptr(), device, self.current_stream(device))
         return tensor
 
+    def with_class_of(self, source: Any, array: Any) -> Any:
+        if type(source) is self._torch.Tensor:
+            return array
+        return _tensors.with_class_of(self._torch, source, array)
+
+    def check_write(self, array: Any) -> None:
+        if array.requires_grad:
+            _tensors.warn_if_autograd_misses(self._torch, array)
+
     def note_written(self, array: Any) -> None:
         # Autograd then refuses a backward pass through the old values, as after copy_().
         if not array.is_inference():
             self._torch.autograd.graph.increment_version(array)
 
-    def upload_lane(self, device: int) -> UploadLane:
-        if device not in self._lanes:
-            self._lanes[device] = _TorchLane(self._torch.cuda.Stream(device))
-        return self._lanes[device]
 
-
-class _CuPyLoan:
-    """Keeps a block from its lane's pool until the borrowing stream has finished with it."""
-
-    def __init__(self, array: Any, borrower: Any, lane: Any) -> None:
-        self.array, self.borrower, self.lane = array, borrower, lane
-
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_exiting():
-            with self.array.device:
-                self.lane.wait_event(self.borrower.record())
-
-
-class _CuPyLane(UploadLane):
-    def __init__(self, device: int) -> None:
-        cuda = sys.modules["cupy"].cuda
-        self._device = device
-        with cuda.Device(device):
-            super().__init__(cuda.Stream(non_blocking=True))
-
-    def run(self, upload: Callable[[], Any]) -> Any:
-        with sys.modules["cupy"].cuda.Device(self._device), self.stream:
-            return upload()
-
-    def hand_over(self, array: Any) -> Any:
-        if array.size == 0:
-            return array
-        cupy = sys.modules["cupy"]
-        loan = _CuPyLoan(array, cupy.cuda.get_current_stream(self._device), self.stream)
-        memory = cupy.cuda.UnownedMemory(array.data.ptr, array.nbytes, loan, self._device)
-        return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
-
-
-class _CuPy(Framework):
+class CuPy(Framework):
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
-        self._lanes: dict[int, UploadLane] = {}
 
     def current_stream(self, device: int) -> int:
         return _places.handle_of(self._cupy.cuda.get_current_stream(device))
@@ -246,11 +181,6 @@ class _CuPy(Framework):
         with self._cupy.cuda.Device(device):
             return self._cupy.empty(shape, _dtypes.in_numpy(dtype))
 
-    def upload_lane(self, device: int) -> UploadLane:
-        if device not in self._lanes:
-            self._lanes[device] = _CuPyLane(device)
-        return self._lanes[device]
-
 
 FERRY: Framework = _Ferry()
 NUMPY: Framework = _NumPy()
@@ -259,9 +189,9 @@ NUMPY: Framework = _NumPy()
 @functools.cache
 def _named(library: str) -> Framework | None:
     if library == "torch":
-        return _Torch(sys.modules[library])
+        return Torch(sys.modules[library])
     if library == "cupy":
-        return _CuPy(sys.modules[library])
+        return CuPy(sys.modules[library])
     return {"ferry": FERRY, "numpy": NUMPY}.get(library)
 
 
@@ -275,7 +205,7 @@ _ARRAY_TYPES = {
 
 
 @functools.lru_cache(maxsize=256)
-def _owner_of(array_type: type) -> Framework | None:
+def owner_of_type(array_type: type) -> Framework | None:
     for base in array_type.__mro__:
         library = base.__module__.partition(".")[0]
         if (library, base.__name__) in _ARRAY_TYPES:
@@ -286,7 +216,14 @@ def _owner_of(array_type: type) -> Framework | None:
 def owner_of(array: Any) -> Framework | None:
     """The framework whose array this is. Other arrays are reached through protocols."""
     array_type: type = type(array)
-    return _owner_of(array_type)
+    return owner_of_type(array_type)
+
+
+def loaded() -> list[Framework]:
+    """The frameworks with streams of their own that the program has imported."""
+    # CuPy cannot name a stream without a real GPU.
+    names = ["torch"] if _core.is_simulated() else ["torch", "cupy"]
+    return [for_like(module, FERRY) for name in names if (module := sys.modules.get(name))]
 
 
 def for_like(like: Any, default: Framework) -> Framework:

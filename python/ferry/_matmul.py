@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from ferry import _copy, _frameworks, _places, _views
+from ferry import _copy_new, _frameworks, _places, _views
 from ferry._core import Kind
 
 
@@ -59,7 +59,7 @@ def matmul(
             on_gpu = place != _places.HOST
         maker = _frameworks.for_like(like, _frameworks.FERRY if on_gpu else _frameworks.NUMPY)
         kind = Kind.device if on_gpu else Kind.host
-        out, product = _copy.new_for(call, maker, kind, left.dtype, shape)
+        out, product = _copy_new.new_for(call, maker, kind, left.dtype, shape)
     else:
         product = _views.destination_view(out, call)
         if (product.shape, product.dtype) != (shape, left.dtype):

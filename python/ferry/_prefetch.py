@@ -2,25 +2,39 @@
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
-from ferry import _copy, _core, _dtypes, _frameworks, _nest, _places, _views
-from ferry._core import Kind
+from ferry import _copy_new, _core, _dtypes, _frameworks, _places, _structure, _views
+from ferry._core import Kind, Mark
 from ferry._frameworks import Framework
+from ferry._structure import Structure
+from ferry._upload_streams import HandOver, upload_stream
 
 _SECONDS_TO_WAIT_FOR_LOADER: Final = 5.0
 
 
-class _Uploader:
-    """The thread that draws batches and uploads them.
+class _Uploaded(NamedTuple):
+    batch: Any
+    hand_overs: list[HandOver]
+    unopened: dict[type, str]
 
-    It draws one for each ticket. A ticket marks the consumer's work so far, and the upload waits
-    for that, or a loop that queues work faster than the GPU runs it would fill the GPU.
+
+class _Uploader:
+    """Draws batches and uploads them, on a thread of its own.
+
+    The thread draws one batch for each request. A request marks the consumer's work so far, and
+    the upload waits for it, since that work may write the batch. Waiting also keeps a loop that
+    queues work faster than the GPU runs it from filling the GPU.
+
+    Only the consumer's generator owns this object. The loader may refer back to that generator,
+    so a strong reference from the idle thread or from `atexit` would keep them all alive.
     """
 
     def __init__(self, batches: Iterator[Any], maker: Framework, device: int, dtype: Any) -> None:
@@ -28,19 +42,38 @@ class _Uploader:
         self._maker = maker
         self._device = device
         self._dtype = dtype
-        self._lane = maker.upload_lane(device)
-        self._tickets: queue.SimpleQueue[_core.Mark | None] = queue.SimpleQueue()
-        # Each is a batch with the arrays made for it, or what ended the loader.
-        self._ready: queue.SimpleQueue[tuple[Any, set[int]] | BaseException] = queue.SimpleQueue()
+        self._side = upload_stream(maker, device)
+        self._earlier_work = self._mark_current_streams()
+        self._requests: queue.SimpleQueue[list[Mark]] = queue.SimpleQueue()
+        # Each is a batch, or what ended the loader.
+        self._ready: queue.SimpleQueue[_Uploaded | BaseException] = queue.SimpleQueue()
+        self._warned_of: set[type] = set()
         self._uploading = threading.Lock()
         self._stopped = False
         self._process = os.getpid()
-        self._thread = threading.Thread(target=self._serve, name="ferry.prefetch", daemon=True)
+        self._stop_at_exit = functools.partial(_stop_if_alive, weakref.ref(self))
+        self._thread = threading.Thread(
+            target=_serve,
+            args=(weakref.ref(self), self._requests),
+            name="ferry.prefetch",
+            daemon=True,
+        )
+
+    def _mark_current_streams(self) -> list[Mark]:
+        """The work on this thread's current streams, which another thread cannot find."""
+        streams = {(self._maker.current_stream(self._device), self._device)}
+        for framework in _frameworks.loaded():
+            for device in range(_core.device_count()):
+                # Threads share the default stream, and a mark would start an unused GPU.
+                if (stream := framework.current_stream(device)) != _places.LEGACY_STREAM:
+                    streams.add((stream, device))
+        return [Mark(stream, device) for stream, device in streams]
 
     def start(self, depth: int) -> None:
+        self._earlier_work += self._mark_current_streams()
         for _ in range(depth):
-            self._tickets.put(None)
-        atexit.register(self.stop)
+            self._requests.put([])
+        atexit.register(self._stop_at_exit)
         self._thread.start()
 
     def take(self) -> list[Any]:
@@ -55,15 +88,18 @@ class _Uploader:
                 raise ready
             finally:
                 del ready  # Or its traceback would keep this frame, and the loader, in a cycle.
-        batch, made = ready
-        self._tickets.put(_core.Mark(self._maker.current_stream(self._device), self._device))
-        hand_over = self._lane.hand_over
-        return [_nest.rebuild(batch, lambda leaf: hand_over(leaf) if id(leaf) in made else leaf)]
+        self._requests.put(self._mark_current_streams())
+        for hand_over in ready.hand_overs:
+            hand_over()
+        if new := [kind for kind in ready.unopened if kind not in self._warned_of]:
+            self._warned_of.update(new)
+            _structure.warn_unopened({kind: ready.unopened[kind] for kind in new})
+        return [ready.batch]
 
     def stop(self) -> None:
-        atexit.unregister(self.stop)
+        atexit.unregister(self._stop_at_exit)
         self._stopped = True
-        self._tickets.put(None)
+        self._requests.put([])
         # The garbage collector may call this on any thread, and a forked child has no uploader.
         if threading.current_thread() is self._thread or os.getpid() != self._process:
             return
@@ -76,45 +112,74 @@ class _Uploader:
                 self._ready.get_nowait()
         self._ready.put(StopIteration())
 
-    def _serve(self) -> None:
+    def serve(self, request: list[Mark]) -> bool:
+        """Draws and uploads one batch, on the thread. Returns whether more may follow."""
         try:
             # A new thread is on GPU 0, and would take memory there.
             _core.set_device(self._device)
-            while True:
-                ticket = self._tickets.get()
-                if self._stopped or not self._upload(next(self._batches), ticket):
-                    return
-        except BaseException as ending:
-            self._ready.put(ending)
-
-    def _upload(self, batch: Any, ticket: _core.Mark | None) -> bool:
-        with self._uploading:
-            if ticket is not None and not self._stopped:
-                ticket.wait()
+            # The loader itself may compute with what the consumer wrote before the loop.
+            while self._earlier_work and not self._stopped:
+                self._earlier_work.pop().wait()
             if self._stopped:
                 return False
-            self._follow_producers(batch)
-            [uploaded] = self._lane.run(
-                lambda: _copy.copy_to_new(
-                    [batch],
-                    Kind.device,
-                    self._maker,
-                    device=self._device,
-                    stream=self._lane.stream,
-                    dtype=self._dtype,
-                    follow_borrowers=True,
-                )
-            )
-            made = {id(leaf) for leaf in _nest.leaves(uploaded) if _views.is_sent(leaf)}
-            self._ready.put((uploaded, made))
-            return True
+            batch = Structure(next(self._batches), "batch", expect_array=False)
+            with self._uploading:
+                while request and not self._stopped:
+                    request.pop().wait()
+                if not self._stopped:
+                    self._ready.put(self._upload(batch))
+        except BaseException as ending:
+            self._ready.put(ending)
+            return False
+        return not self._stopped
 
-    def _follow_producers(self, batch: Any) -> None:
-        """Waits for a loader that computes on the GPU, before the lane hides its streams."""
-        for leaf in _nest.leaves(batch):
-            owner = _frameworks.owner_of(leaf)
-            if owner and (device := owner.device_of(leaf)) is not None:
-                _core.Mark(owner.current_stream(device), device).wait()
+    def _upload(self, batch: Structure) -> _Uploaded:
+        self._wait_for_loaders_streams(batch)
+        hand_overs: list[HandOver] = []
+        with self._side.made_current():
+            uploaded = _copy_new.copy_to_new(
+                batch,
+                Kind.device,
+                self._maker,
+                device=self._device,
+                stream=self._side.stream,
+                dtype=self._dtype,
+                lend=functools.partial(self._side.lend, hand_overs),
+            )
+            if batch.movables:
+                # An object's `.to()` may have queued kernels of its own.
+                self._wait_for_frameworks()
+        return _Uploaded(uploaded, hand_overs, batch.unopened)
+
+    def _wait_for_loaders_streams(self, batch: Structure) -> None:
+        """Waits for a loader that computes on the GPU, before the side stream hides its streams."""
+        streams = set()
+        for array in batch.arrays:
+            owner = _frameworks.owner_of(array)
+            if owner and (device := owner.device_of(array)) is not None:
+                streams.add((owner.current_stream(device), device))
+        for stream, device in streams:
+            Mark(stream, device).wait()
+        if batch.movables:
+            self._wait_for_frameworks()
+
+    def _wait_for_frameworks(self) -> None:
+        for framework in _frameworks.loaded():
+            Mark(framework.current_stream(self._device), self._device).wait()
+
+
+def _serve(owner: "weakref.ref[_Uploader]", requests: "queue.SimpleQueue[list[Mark]]") -> None:
+    while True:
+        request = requests.get()
+        uploader = owner()
+        if uploader is None or not uploader.serve(request):
+            return
+        del uploader
+
+
+def _stop_if_alive(owner: "weakref.ref[_Uploader]") -> None:
+    if (uploader := owner()) is not None:
+        uploader.stop()
 
 
 def _run(uploader: _Uploader, depth: int) -> Generator[Any, None, None]:
@@ -137,9 +202,10 @@ def prefetch(
 ) -> Generator[Any, None, None]:
     """Iterates over `batches` with their arrays on the GPU, uploading ahead while it computes.
 
-    A thread draws and uploads the batches, so the loader runs there. Each is complete when it
-    arrives, for use on the stream that is current then. Values that are no arrays pass through,
-    the loader's exceptions are raised in their turn, and leaving the loop stops the thread.
+    A thread draws and uploads the batches, so the loader runs there. It starts after the work on
+    the caller's current streams. Each batch is complete when it arrives, for use on the stream
+    that is current then. Values that are no arrays pass through, the loader's exceptions are
+    raised in their turn, and leaving the loop stops the thread.
 
     Args:
         batches: Any iterable, such as a DataLoader, of what `to_device` takes.

@@ -1,7 +1,7 @@
 """Finds the memory of any array, and the streams that a call on it must follow."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -9,28 +9,23 @@ from ferry import _core, _dtypes, _frameworks, _places
 from ferry._array import DLPACK_TYPES
 from ferry._core import Call, Kind, View
 from ferry._frameworks import Framework
-from ferry._nest import ARRAY_PROTOCOLS
+
+_ARRAY_PROTOCOLS: Final = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+# No memory is mapped this low, so such an address is an offset from a null pointer.
+_LOWEST_ADDRESS: Final = 4096
 
 
 def is_array(value: Any) -> bool:
     """Whether a value inside a list or dict is an array. Numbers and text are not."""
     if isinstance(value, np.generic | str | int | float | type | None):
         return False
-    if _frameworks.owner_of(value) or any(hasattr(value, name) for name in ARRAY_PROTOCOLS):
+    if _frameworks.owner_of(value) or any(hasattr(value, name) for name in _ARRAY_PROTOCOLS):
         return True
     try:
         memoryview(value).release()
     except TypeError:
         return False
     return True
-
-
-def is_sent(value: Any) -> bool:
-    """Whether a structure's member is copied. Text is labels and file names, whatever holds it."""
-    is_text = isinstance(value, bytes) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "SUT"
-    )
-    return not is_text and is_array(value)
 
 
 def begin_call(
@@ -74,6 +69,11 @@ def view_of(array: Any, call: Call) -> View:
         view = _through_cuda_interface(array, call)
     else:
         view = View.of_buffer(array) or _through_numpy(array)
+    if view.address < _LOWEST_ADDRESS and 0 not in view.shape:
+        raise ValueError(
+            f"ferry: this {type(array).__name__} has elements but a null address, so its memory "
+            "was freed or never allocated; pass an array that holds data"
+        )
     # JAX promises that its arrays never change, and its capsules do not say so.
     if type(array).__module__.startswith("jax"):
         view.read_only = True
@@ -89,6 +89,8 @@ def destination_view(array: Any, call: Call) -> View:
         )
     if view.swapped:
         raise ValueError("ferry: the destination is big-endian; use an array in native byte order")
+    if owner := _frameworks.owner_of(array):
+        owner.check_write(array)
     return view
 
 

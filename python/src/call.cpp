@@ -61,9 +61,14 @@ transfer run_pairs(const view_pairs& pairs, const positions& src_index, const po
   };
   std::set<view_pairs::value_type, decltype(earlier)> seen;
   detail::typed_batch all;
-  for (const auto& pair : pairs) {
-    if (seen.insert(pair).second) {
-      all.add(choose(pair.first->side, src_index), choose(pair.second->side, dst_index));
+  for (std::size_t position = 0; position < pairs.size(); ++position) {
+    const auto& pair = pairs[position];
+    try {
+      if (seen.insert(pair).second) {
+        all.add(choose(pair.first->side, src_index), choose(pair.second->side, dst_index));
+      }
+    } catch (const invalid_argument& refusal) {
+      throw refused_pair(refusal, position);
     }
   }
   return all.run(stream, until, progress);

@@ -2,6 +2,7 @@
 
 #include "array_view.hpp"
 
+#include <ferry/error.hpp>
 #include <ferry/file.hpp>
 #include <ferry/transfer.hpp>
 
@@ -13,6 +14,14 @@ namespace ferry::python {
 
 using view_pairs = std::vector<std::pair<const array_view*, const array_view*>>;
 using positions = std::optional<std::vector<std::int64_t>>;
+
+/// The engine's refusal of one pair in a batch. The package turns the position into a path.
+struct refused_pair : invalid_argument {
+  refused_pair(const invalid_argument& reason, std::size_t position)
+      : invalid_argument(reason), position(position) {}
+
+  std::size_t position;
+};
 
 /// A `copy_async` in flight, and the arrays that it uses.
 class pending_copy {

@@ -43,6 +43,10 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     } else {
       PyErr_SetObject(PyExc_ValueError, message_of(failure).ptr());
     }
+  } catch (const refused_pair& failure) {
+    const nb::object error = nb::handle(PyExc_ValueError)(message_of(failure));
+    error.attr("_ferry_pair") = failure.position;
+    PyErr_SetObject(PyExc_ValueError, error.ptr());
   } catch (const invalid_argument& failure) {
     PyErr_SetObject(PyExc_ValueError, message_of(failure).ptr());
   } catch (const out_of_memory& failure) {

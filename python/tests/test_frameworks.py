@@ -113,6 +113,14 @@ def test_copy_async_can_be_captured_by_torch(torch):
     assert target.sum().item() == 297
 
 
+def slow_kernel(cupy):
+    return cupy.RawKernel(
+        'extern "C" __global__ void slow(int* x) {'
+        f"for (long long t = clock64(); clock64() - t < {CYCLES};); x[0] = 7; }}",
+        "slow",
+    )
+
+
 def test_cupy_round_trips_and_streams(cupy):
     x = random_array(np.random.default_rng(1), (600, 700), "i4")
     gpu = ferry.to_device(x.T, like=cupy, device=cupy.cuda.Device(0))
@@ -120,11 +128,7 @@ def test_cupy_round_trips_and_streams(cupy):
     assert_same(ferry.to_host(gpu[::-1, ::2]), x.T[::-1, ::2])
     for borrow in (cupy.asarray, cupy.from_dlpack):
         assert_same(borrow(ferry.to_device(x)[1:]).get(), x[1:])
-    slow = cupy.RawKernel(
-        'extern "C" __global__ void slow(int* x) {'
-        f"for (long long t = clock64(); clock64() - t < {CYCLES};); x[0] = 7; }}",
-        "slow",
-    )
+    slow = slow_kernel(cupy)
     with cupy.cuda.Stream(non_blocking=True):
         slow((1,), (1,), (gpu,))
         assert ferry.to_host(gpu)[0, 0] == 7
@@ -182,6 +186,72 @@ def test_a_prefetched_batch_is_not_reused_under_queued_work(torch, cupy, name):
         torch.cuda._sleep(CYCLES // 5)
         sums.append(batch.max())
     assert [float(each) for each in sums] == list(range(12))
+
+
+@pytest.mark.parametrize("like", ["torch", None])
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+def test_prefetch_follows_torchs_current_stream(torch, kind, like):
+    x = ferry.empty(2**20, kind=kind, like=torch).zero_()
+    sevens = torch.full((2**20,), 7.0, device="cuda")
+    options = {"like": like and torch}
+    list(ferry.prefetch([x], **options))  # A first allocation could wait for the GPU by chance.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(CYCLES)
+        x.copy_(sevens, non_blocking=True)
+        batch = next(ferry.prefetch([x], **options))
+        assert (ferry.to_host(batch) == 7).all()
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+def test_prefetch_follows_cupys_current_stream(cupy, kind):
+    x, on_gpu = ferry.empty(9, "int32", kind=kind, like=cupy), cupy.zeros(9, "int32")
+    x[:] = 0
+    slow = slow_kernel(cupy)
+    slow.compile()
+    list(ferry.prefetch([x], like=cupy))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        slow((1,), (1,), (x if kind == "device" else on_gpu,))
+        if kind == "pinned":
+            on_gpu.data.copy_to_host_async(x.ctypes.data, x.nbytes, stream)
+        assert next(ferry.prefetch([x], like=cupy)).get()[0] == 7
+
+
+def test_what_an_objects_to_computes_is_complete_and_not_reused(torch):
+    class Batch:
+        def __init__(self, x):
+            self.x = x
+
+        def to(self, device):
+            moved = self.x.to(device)
+            torch.cuda._sleep(CYCLES // 20)
+            return Batch(moved + 1)
+
+    loader = (Batch(torch.full((2**20,), float(step))) for step in range(12))
+    largest = []
+    for batch in ferry.prefetch(loader, like=torch):
+        first = batch.x.max()
+        torch.cuda._sleep(CYCLES // 5)
+        largest.append((first, batch.x.max()))
+    assert [(a.item(), b.item()) for a, b in largest] == [(n, n) for n in range(1, 13)]
+
+
+def test_gpu_tensors_without_memory_are_refused(torch):
+    freed = torch.ones(4096, device="cuda")
+    part = freed[1024:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage"):
+        ferry.to_host(part)
+    with require("torch._subclasses.fake_tensor").FakeTensorMode():
+        fake = torch.ones(4096, device="cuda")[1024:]
+    with pytest.raises(TypeError, match="FakeTensor"):
+        ferry.to_host(fake)
+
+
+def test_torch_knows_a_shared_pinned_array_as_pinned(torch):
+    torch.cuda.init()
+    assert torch.from_dlpack(ferry.empty(9, kind="pinned")).is_pinned()
 
 
 def test_a_model_loaded_through_ferry_gives_the_same_outputs(torch, tmp_path):

@@ -1,6 +1,8 @@
+import gc
 import itertools
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -68,3 +70,32 @@ def test_bad_arguments_are_refused_at_once():
         ferry.prefetch([], device=99)
     with pytest.raises(TypeError, match="iterable"):
         ferry.prefetch(5)
+
+
+@pytest.mark.parametrize("batches_left", [0, 100])
+def test_an_object_that_holds_its_own_prefetch_is_released(batches_left):
+    class Trainer:
+        def __init__(self):
+            self.it = ferry.prefetch(self.batches())
+
+        def batches(self):
+            for _ in range(1 + batches_left):
+                yield np.zeros(2**20)
+            raise KeyError(self)
+
+    ferry.trim()
+    before = ferry.stats().device_in_use
+    trainer = Trainer()
+    next(trainer.it)
+    alive, threads = weakref.ref(trainer), uploaders()
+    del trainer
+    # Nothing can be collected while the thread is still inside the loader.
+    for _ in range(600):
+        gc.collect()
+        for thread in threads:
+            thread.join(0.05)
+        if alive() is None and not uploaders():
+            break
+    assert (alive(), uploaders()) == (None, [])
+    ferry.trim()
+    assert ferry.stats().device_in_use == before

@@ -110,3 +110,46 @@ def test_slicing_refuses_what_numpy_refuses():
             gpu[key]
     with pytest.raises(TypeError, match="src_index"):
         gpu[[0, 1]]
+
+
+@pytest.mark.parametrize(
+    "scalar", [np.datetime64("2020-01-01"), np.timedelta64(1, "s"), np.str_("a"), np.void(b"ab")]
+)
+def test_a_scalar_is_refused_as_an_array_of_its_type_is(scalar, tmp_path):
+    with pytest.raises(TypeError) as expected:
+        ferry.to_host(np.array([scalar]))
+    for use in (
+        ferry.to_host,
+        ferry.to_device,
+        lambda x: ferry.copy(x, np.zeros(8, "u1")),
+        lambda x: ferry.save(tmp_path / "a.npy", x),
+    ):
+        with pytest.raises(TypeError) as caught:
+            use(scalar)
+        assert str(caught.value) == str(expected.value)
+
+
+@pytest.mark.parametrize("dtype", NUMPY_TYPES + ADDED_TYPES)
+def test_a_scalar_keeps_its_type_and_is_no_destination(dtype):
+    x = np.ones((), dtype)
+    assert_same(ferry.to_host(x[()]), x)
+    with pytest.raises(ValueError, match="read-only"):
+        ferry.copy(x, x[()])
+
+
+@pytest.mark.parametrize("address", [0, 16])
+def test_a_null_address_is_refused(address):
+    freed = OnlyCudaInterface(ferry.empty(3), data=(address, False))
+    for use in (ferry.to_host, lambda x: ferry.copy(np.ones(3, "f4"), x)):
+        with pytest.raises(ValueError, match="null"):
+            use(freed)
+
+
+def test_a_pinned_array_is_still_offered_as_pinned_on_request():
+    own = ferry.empty(3, kind="pinned")
+
+    class AsPinned(OnlyDLPack):
+        def __dlpack__(self, **options):
+            return own.__dlpack__(dl_device=(3, 0), copy=False)
+
+    assert np.shares_memory(np.from_dlpack(AsPinned(own)), np.asarray(own))

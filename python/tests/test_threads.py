@@ -8,7 +8,7 @@ import pytest
 from support import run_python
 
 import ferry
-from ferry import _core
+from ferry import _core, _frameworks
 
 SIZE = 2**24
 
@@ -60,6 +60,34 @@ def test_prefetch_follows_an_arrays_borrower():
     held.append(ferry.copy_async(source, Borrower(), stream=stream.handle))
     [batch] = ferry.prefetch([array[-2:]])
     assert ferry.to_host(batch).tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("moment", ["made", "first", "later"])
+def test_prefetch_follows_the_consumers_current_stream(monkeypatch, moment):
+    """A stand-in has a current stream for each thread, as PyTorch and CuPy have on a GPU."""
+    stream, current = _core.Stream(0), threading.local()
+
+    class StandIn:
+        def current_stream(self, device):
+            return getattr(current, "handle", 1) if device == 0 else 1
+
+    monkeypatch.setattr(_frameworks, "loaded", lambda: [StandIn()])
+    source, on_gpu, held = sevens(), ferry.to_device(np.ones(SIZE, "uint8")), []
+
+    def write_slowly_if(now):
+        vars(current).clear()
+        if now == moment:
+            current.handle = stream.handle
+            held.extend(keep_busy(stream, 40))
+            held.append(ferry.copy_async(on_gpu, source, stream=stream.handle))
+
+    write_slowly_if("made")
+    batches = ferry.prefetch([source[-2:]] * 3, depth=1)
+    write_slowly_if("first")
+    first = next(batches)
+    write_slowly_if("later")
+    _, last = batches
+    assert ferry.to_host(last if moment == "later" else first).tolist() == [1, 1]
 
 
 def test_the_loader_runs_on_the_chosen_device():

@@ -1,0 +1,156 @@
+"""Copies into new arrays."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferry import (
+    _dtypes,
+    _frameworks,
+    _messages,
+    _places,
+    _structure,
+    _tensors,
+    _views,
+)
+from ferry._core import Call, Kind
+from ferry._frameworks import Framework
+from ferry._structure import Leaf, Structure
+
+
+def new_for(call: Call, maker: Framework, kind: Kind, dtype: str, shape: Sequence[int]) -> Any:
+    """A new array and its view, for `call` to fill."""
+    array = maker.new(kind, dtype, shape, call.device)
+    view = _views.view_of(array, call)
+    if kind is Kind.host:
+        view.request_huge_pages()
+    return array, view
+
+
+def copy_to_new(
+    source: Structure,
+    kind: Kind,
+    maker: Framework,
+    *,
+    device: int | None,
+    stream: Any,
+    dtype: Any,
+    progress: Callable[[int, int], object] | None = None,
+    lend: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Copies all the arrays of a structure into new memory as one batch, and rebuilds it.
+
+    `lend` is for a copy on behalf of another thread, and gets to replace each new array. The
+    stream is then ferry's choice, so the copy follows an array's borrowers as if none were named.
+    """
+    wanted = None if dtype is None else _dtypes.name_of(dtype)
+
+    def copy_arrays(arrays: list[Any], maker: Framework, in_movable: bool = False) -> list[Any]:
+        call = _views.begin_call(arrays, stream, device, maker if kind is Kind.device else None)
+        if lend is not None:
+            call.stream_named = False
+        one_of_many = source.nested or in_movable or lend is not None
+        views, results, pairs = [], [], []
+        position: int | None = None
+        try:
+            for position, array in enumerate(arrays):  # noqa: B007 - errors name it
+                view = _views.view_of(array, call)
+                views.append((view, _dtypes.converted(view.dtype, wanted, one_of_many=one_of_many)))
+            for position, (view, name) in enumerate(views):
+                result, destination = new_for(call, maker, kind, name, view.shape)
+                if lend is not None:
+                    result = lend(result)
+                results.append(maker.with_class_of(arrays[position], result))
+                pairs.append((view, destination))
+            position = None
+            call.copy(pairs, progress=progress)
+        except Exception as error:
+            position = _messages.refused_pair(error) if position is None else position
+            if position is not None and not in_movable:
+                source.name_member(error, position)
+            raise
+        return results
+
+    results = copy_arrays(source.arrays, maker)
+    if not source.movables:
+        return source.rebuild(results, ())
+    # An object's own code expects tensors, whatever `like=` says.
+    torch = sys.modules["torch"]
+    if kind is Kind.host or _tensors.sees_gpu(torch):
+        maker = _frameworks.for_like(torch, maker)
+    if kind is Kind.device:
+        device = _views.begin_call(source.arrays, stream, device, maker).device
+    target = "cpu" if kind is Kind.host else f"cuda:{device}"
+    moved = _move_objects(source, target, lambda one: copy_arrays([one], maker, True)[0], lend)
+    return source.rebuild(results, moved)
+
+
+def _move_objects(
+    source: Structure, device: str, move: Callable[[Any], Any], note: Callable[[Any], Any] | None
+) -> list[Any]:
+    """Calls each object's own `.to(device)`. One whose `.to` means something else is kept."""
+    moved = []
+    for position, each in enumerate(source.movables):
+        try:
+            moved.append(_tensors.call_to(each, device, move, note))
+        except _tensors.NotMovableError as error:
+            source.unopened[type(each)] = f", whose .to(device) raised {error}"
+            moved.append(each)
+        except Exception as error:
+            source.name_member(error, position, Leaf.MOVABLE)
+            raise
+    return moved
+
+
+def _copy_value(
+    x: Any, kind: Kind, maker: Framework, device: int | None, stream: Any, dtype: Any
+) -> Any:
+    source = Structure(x, "x")
+    # `[1.0, 2.0]` is surely meant as an array, and would otherwise come back as it was.
+    if isinstance(x, list | tuple) and source.holds_only_numbers():
+        raise TypeError("ferry: this holds numbers and no array; make one with numpy.asarray()")
+    result = copy_to_new(source, kind, maker, device=device, stream=stream, dtype=dtype)
+    if source.unopened:
+        _structure.warn_unopened(source.unopened)
+    return result
+
+
+def to_device(
+    x: Any, *, device: Any = None, stream: Any = None, dtype: Any = None, like: Any = None
+) -> Any:
+    """Copies an array to a GPU, into a new row-major one. The copy is complete on return.
+
+    Args:
+        x: An array in any memory and with any strides, or nested containers of them, such as
+            lists, dicts, dataclasses and objects with `.to(device)`. These go as one batch, and
+            keep their classes, text and other values.
+        device: A GPU's number, "cuda:1", or a framework's device. By default the current one.
+        stream: The stream whose earlier work comes first. By default the current one of the
+            framework in use.
+        dtype: The float type that floats become on the way.
+        like: `torch` or `cupy`, to get that framework's arrays, from its own memory pool.
+            Otherwise they are `ferry.Array`s.
+
+    Raises:
+        TypeError: For a type that cannot be copied or converted.
+        MemoryError: If the GPU is full.
+    """
+    maker = _frameworks.for_like(like, _frameworks.FERRY)
+    plain = device is None and stream is None and dtype is None and type(x) is np.ndarray
+    if plain and (made := maker.upload_plainly(x)) is not None:
+        return made
+    return _copy_value(x, Kind.device, maker, _places.gpu_of(device), stream, dtype)
+
+
+def to_host(x: Any, *, stream: Any = None, dtype: Any = None, like: Any = None) -> Any:
+    """Copies an array to the host, into a new row-major one. The copy is complete on return.
+
+    It takes the arguments of `to_device`, and gives NumPy arrays, or tensors with `like=torch`.
+
+    Raises:
+        TypeError: For a type that NumPy cannot hold, such as bfloat16.
+    """
+    maker = _frameworks.for_like(like, _frameworks.NUMPY)
+    return _copy_value(x, Kind.host, maker, None, stream, dtype)

@@ -1,0 +1,251 @@
+"""The one walk through nested containers, which finds their arrays and each array's path."""
+
+import datetime
+import enum
+import functools
+import numbers
+import os
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from ferry import _containers, _frameworks, _messages, _tensors, _views
+from ferry._containers import Container
+
+
+class Leaf(enum.Enum):
+    """What a value is, if it is no container."""
+
+    ARRAY = enum.auto()
+    PLAIN = enum.auto()  # Text, a number, or another value that holds no array.
+    MOVABLE = enum.auto()  # An object that only its own `.to(device)` can move.
+    OPAQUE = enum.auto()  # An object that may hold arrays, and cannot be opened.
+
+
+# A global is found several times as fast as an enum's member.
+_ARRAY: Final = Leaf.ARRAY
+_PLAIN: Final = Leaf.PLAIN
+
+_PLAIN_TYPES: Final = (
+    *(str, bytes, numbers.Number, np.generic, np.dtype, enum.Enum, os.PathLike, range, slice),
+    *(datetime.date, datetime.time, datetime.timedelta),
+    *(type, types.NoneType, types.EllipsisType, types.FunctionType, types.BuiltinFunctionType),
+)
+_PLAIN_MODULES: Final = {"uuid", "re"}
+_PLAIN_IN_TORCH: Final = {"dtype", "device", "Size", "layout", "memory_format"}
+
+
+@functools.lru_cache(maxsize=256)
+def _role_of_type(kind: type) -> Container | Leaf | None:
+    owner = _frameworks.owner_of_type(kind)
+    if issubclass(kind, _PLAIN_TYPES) or kind.__module__ in _PLAIN_MODULES:
+        return _PLAIN
+    if kind.__module__ == "torch" and kind.__name__ in _PLAIN_IN_TORCH:
+        return _PLAIN
+    if owner is not None:
+        # Only the dtype of NumPy's arrays tells whether they hold text.
+        return None if owner is _frameworks.NUMPY else _ARRAY
+    return _containers.for_type(kind)
+
+
+def role_of(value: Any) -> Container | Leaf:
+    """How a member of a structure is treated."""
+    kind: type = type(value)
+    if (role := _role_of_type(kind)) is not None:
+        return role
+    if isinstance(value, np.ndarray):
+        # Arrays of text are labels and file names.
+        return _PLAIN if value.dtype.kind in "SUT" else _ARRAY
+    if container := _containers.for_mapping_or_registered(value):
+        return container
+    if _views.is_array(value):
+        return _ARRAY
+    if _containers.is_record(value):
+        return _containers.RECORD
+    if isinstance(value, set | frozenset) and all(role_of(each) is _PLAIN for each in value):
+        return _PLAIN
+    return Leaf.MOVABLE if _tensors.has_to_method(value) else Leaf.OPAQUE
+
+
+class _Node(NamedTuple):
+    """An opened container. Each member has a child: its node, or the kind of leaf that it is."""
+
+    container: Container
+    value: Any
+    keys: Sequence[Any] | None
+    members: Sequence[Any]
+    children: list[Any]
+
+
+class Structure:
+    """A value, taken apart.
+
+    Attributes:
+        arrays: Its arrays, in order.
+        movables: Its objects with a `.to(device)`, in order.
+        unopened: The types of the objects that pass through unopened, each with the reason.
+        nested: Whether the value is a container, not one array or object.
+    """
+
+    __slots__ = ("_name", "_root", "arrays", "movables", "nested", "unopened")
+
+    def __init__(self, value: Any, name: str, *, expect_array: bool = True) -> None:
+        """`name` starts each path. With `expect_array`, a lone value such as bytes is an array."""
+        self._name = name
+        self.arrays: list[Any] = []
+        self.movables: list[Any] = []
+        self.unopened: dict[type, str] = {}
+        role = role_of(value)
+        if isinstance(role, Leaf):
+            self.nested = False
+            if role is _ARRAY or (expect_array and role is not Leaf.MOVABLE):
+                self.arrays.append(value)
+                self._root: Any = _ARRAY
+                return
+        else:
+            self.nested = True
+        try:
+            self._root = self._open(_containers.SEQUENCE, [value])
+        except RecursionError:
+            raise _circular(name) from None
+
+    def _open(self, container: Container, value: Any) -> _Node:
+        keys, members = container.open(value)
+        children: list[Any] = []
+        for member in members:
+            role = role_of(member)
+            if role is _ARRAY:
+                self.arrays.append(member)
+            elif not isinstance(role, Leaf):
+                children.append(self._open(role, member))
+                continue
+            elif role is Leaf.MOVABLE:
+                self.movables.append(member)
+            elif role is Leaf.OPAQUE:
+                self.unopened[type(member)] = ""
+            children.append(role)
+        return _Node(container, value, keys, members, children)
+
+    def rebuild(self, arrays: Sequence[Any], movables: Sequence[Any]) -> Any:
+        """The same structure around these, which replace `self.arrays` and `self.movables`."""
+        if self._root is _ARRAY:
+            return arrays[0]
+        return _rebuild(self._root, iter(arrays), iter(movables))[0]
+
+    def name_member(self, error: Exception, position: int, leaf: Leaf = _ARRAY) -> None:
+        """Adds the path of the array, or other leaf, at `position` to an error about it."""
+        if self.nested:
+            paths = [path for kind, path in _paths(self._root.children[0], "") if kind is leaf]
+            _messages.name_member(error, self._name + paths[position])
+
+    def holds_only_numbers(self) -> bool:
+        if self.arrays or not self.nested:
+            return False
+        return {isinstance(each, int | float | complex) for each in _leaves(self._root)} == {True}
+
+
+def _rebuild(node: _Node, arrays: Iterator[Any], movables: Iterator[Any]) -> Any:
+    members = []
+    for member, child in zip(node.members, node.children, strict=True):
+        if child is _ARRAY:
+            members.append(next(arrays))
+        elif type(child) is _Node:
+            members.append(_rebuild(child, arrays, movables))
+        else:
+            members.append(next(movables) if child is Leaf.MOVABLE else member)
+    return node.container.rebuild(node.value, node.keys, members)
+
+
+def _leaves(node: _Node) -> Iterator[Any]:
+    for member, child in zip(node.members, node.children, strict=True):
+        yield from _leaves(child) if type(child) is _Node else [member]
+
+
+def _paths(node: _Node, path: str) -> Iterator[tuple[Leaf, str]]:
+    keys = range(len(node.members)) if node.keys is None else node.keys
+    for key, child in zip(keys, node.children, strict=True):
+        below = path + node.container.step(key)
+        yield from _paths(child, below) if type(child) is _Node else [(child, below)]
+
+
+def _circular(name: str) -> ValueError:
+    return ValueError(f"ferry: {name} holds itself, or is nested too deeply; pass its parts")
+
+
+def warn_unopened(unopened: dict[type, str]) -> None:
+    for kind, reason in unopened.items():
+        _messages.warn(
+            f"ferry: cannot look inside a {kind.__qualname__}{reason}, so any arrays in it are not "
+            "copied; use a dict or a dataclass, or register the class with PyTorch's pytree"
+        )
+
+
+def pair_arrays(src: Any, dst: Any) -> list[tuple[Any, Any, str]]:
+    """The arrays of two equal structures, each pair with its path, such as "['w'][0]"."""
+    roles = role_of(src), role_of(dst)
+    if isinstance(roles[0], Leaf) and isinstance(roles[1], Leaf):
+        return [(src, dst, "")]
+    pairs: list[tuple[Any, Any, str]] = []
+    others: list[Any] = []
+    try:
+        _pair_members(src, dst, roles, "", pairs, others)
+    except RecursionError:
+        raise _circular("src") from None
+    if others and not pairs:
+        raise TypeError("ferry.copy: neither side holds an array; make some with numpy.asarray()")
+    if others:
+        warn_unopened({type(each): "" for each in others if role_of(each) is not _PLAIN})
+    return pairs
+
+
+def _pair_members(
+    src: Any,
+    dst: Any,
+    roles: tuple[Container | Leaf, Container | Leaf],
+    path: str,
+    pairs: list[tuple[Any, Any, str]],
+    others: list[Any],
+) -> None:
+    container, dst_container = roles
+    if isinstance(container, Leaf) or isinstance(dst_container, Leaf):
+        raise _unlike(src, dst, path)
+    (keys, sources), (dst_keys, targets) = container.open_all(src), dst_container.open_all(dst)
+    if keys is not None and dst_keys is not None:
+        if keys != dst_keys:
+            by_key = dict(zip(dst_keys, targets, strict=True))
+            _require_keys(keys, by_key, "dst" + path)
+            _require_keys(dst_keys, dict.fromkeys(keys), "src" + path)
+            targets = [by_key[key] for key in keys]
+    elif keys is not None or dst_keys is not None:
+        raise _unlike(src, dst, path)
+    elif len(sources) != len(targets):
+        raise ValueError(
+            f"ferry.copy: src{path} has {len(sources)} members and dst{path} has {len(targets)}; "
+            "they must match"
+        )
+    for key, source, target in zip(keys or range(len(sources)), sources, targets, strict=True):
+        roles = role_of(source), role_of(target)
+        below = path + container.step(key)
+        if not (isinstance(roles[0], Leaf) and isinstance(roles[1], Leaf)):
+            _pair_members(source, target, roles, below, pairs, others)
+        elif _ARRAY in roles:
+            pairs.append((source, target, below))
+        else:
+            others += source, target
+
+
+def _unlike(src: Any, dst: Any, path: str) -> TypeError:
+    return TypeError(
+        f"ferry.copy: src{path} is a {type(src).__name__} and dst{path} a {type(dst).__name__}; "
+        "both must be arrays, or have the same structure"
+    )
+
+
+def _require_keys(keys: Sequence[Any], present: dict[Any, Any], path: str) -> None:
+    if missing := [key for key in keys if key not in present]:
+        raise ValueError(
+            f"ferry.copy: {path} lacks {len(missing)} keys, such as {missing[0]!r}; "
+            "both sides must have the same keys"
+        )
