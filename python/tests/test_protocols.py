@@ -6,6 +6,10 @@ from support import ADDED_TYPES, NUMPY_TYPES, assert_same, random_array
 
 import ferry
 
+needs_dlpack_1 = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="NumPy has DLPack 1 since 2.1"
+)
+
 
 class OnlyDLPack:
     def __init__(self, array):
@@ -59,6 +63,7 @@ def test_an_unused_capsule_gives_its_memory_back():
     assert ferry.stats().device_in_use == before
 
 
+@needs_dlpack_1
 def test_a_producer_is_told_the_stream_and_its_flags_are_heeded():
     side = ferry._core.Stream(0)
     producer = OnlyDLPack(ferry.empty(3))
@@ -91,6 +96,7 @@ def test_a_consumer_sees_a_copy_that_is_still_in_flight(protocol):
     transfer.wait()
 
 
+@needs_dlpack_1
 def test_device_memory_reaches_the_host_only_by_a_copy():
     gpu = ferry.to_device(np.arange(3))
     with pytest.raises(TypeError, match="to_host"):
