@@ -11,12 +11,13 @@ from ferry import _core
 
 NUMPY_TYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 ADDED_TYPES = [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+TEST_ALL = os.environ.get("FERRY_TEST_ALL") == "1"
 GPU_ONLY = ("cupy", "jax", "numba")
 
 
 def require(name):
     """Imports a module. Without it the test is skipped, or with FERRY_TEST_ALL=1 fails."""
-    if os.environ.get("FERRY_TEST_ALL") == "1" and name.partition(".")[0] not in GPU_ONLY:
+    if TEST_ALL and name.partition(".")[0] not in GPU_ONLY:
         return importlib.import_module(name)
     return pytest.importorskip(name)
 

@@ -9,6 +9,7 @@ import safetensors.numpy
 from support import (
     ADDED_TYPES,
     NUMPY_TYPES,
+    TEST_ALL,
     assert_same,
     random_array,
     random_key,
@@ -130,6 +131,8 @@ def test_a_real_model_loads_as_safetensors_loads_it():
     try:
         path = hub.hf_hub_download(os.environ["FERRY_TEST_MODEL"], "model.safetensors")
     except Exception as failure:
+        if TEST_ALL:
+            raise
         pytest.skip(f"the model cannot be downloaded: {failure}")
     expected = safetensors.numpy.load_file(path)
     loaded = ferry.load(os.path.dirname(path))
