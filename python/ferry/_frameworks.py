@@ -119,7 +119,7 @@ class Torch(Framework):
         # A non-blocking copy may still be using a pinned tensor.
         try:
             is_pinned = self._torch.cuda.is_initialized() and array.is_pinned()
-        except RuntimeError:  # It has no memory of its own, and `view_of` will say so.
+        except Exception:  # Wrappers raise all kinds of errors here, and `view_of` refuses them.
             return None
         return self.current_device() if is_pinned else None
 
