@@ -221,8 +221,8 @@ def owner_of(array: Any) -> Framework | None:
 
 def loaded() -> list[Framework]:
     """The frameworks with streams of their own that the program has imported."""
-    # CuPy cannot name a stream without a real GPU.
-    names = ["torch"] if _core.is_simulated() else ["torch", "cupy"]
+    # Their streams and device numbers mean nothing to the host back end.
+    names = [] if _core.is_simulated() else ["torch", "cupy"]
     return [for_like(module, FERRY) for name in names if (module := sys.modules.get(name))]
 
 
