@@ -17,8 +17,8 @@ class FERRY_API registration {
  public:
   registration() = default;
 
-  /// @throws invalid_argument if the range is not ordinary host memory, or shares a page with
-  ///         another registration; out_of_memory past the pinned budget.
+  /// @throws invalid_argument if the range is not ordinary host memory, or overlaps another
+  ///         registration; out_of_memory past the pinned budget.
   registration(const void* data, std::size_t bytes, pin_flags flags = pin_flags::none);
 
   template <std::ranges::contiguous_range Range>

@@ -32,6 +32,9 @@ struct pointer_info {
 /// The longest value that `backend::fill` takes.
 inline constexpr std::ptrdiff_t longest_fill_value = 128;
 
+/// The most unused memory that a device's stream-ordered pool keeps.
+inline constexpr std::size_t pool_retention = gib;
+
 struct pool_usage {
   std::size_t in_use = 0;
   std::size_t reserved = 0;
@@ -72,7 +75,8 @@ class backend {
   [[nodiscard]] virtual void* allocate_ordered(std::size_t bytes, cudaStream_t stream) = 0;
   virtual void release_ordered(void* data, cudaStream_t stream) = 0;
   [[nodiscard]] virtual pool_usage ordered_pool_usage(int device) = 0;
-  virtual void trim_ordered_pool(int device) = 0;
+  /// Releases unused memory until the pool holds at most `kept` bytes, used ones included.
+  virtual void trim_ordered_pool(int device, std::size_t kept) = 0;
   virtual void register_host(void* data, std::size_t bytes, pin_flags flags) = 0;
   virtual void unregister_host(void* data) = 0;
   [[nodiscard]] virtual pointer_info locate(const void* address) = 0;

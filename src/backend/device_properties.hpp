@@ -25,6 +25,8 @@ struct device_properties {
   bool maps_host_memory = false;
   bool registers_host_memory = false;
   bool registers_read_only = false;
+  /// The GPU reads pageable memory as fast as pinned, as on Grace Hopper.
+  bool uses_host_page_tables = false;
   bool has_pools = false;
   bool has_managed_memory = false;
   /// The host and kernels may touch managed memory at once, and it can be prefetched.

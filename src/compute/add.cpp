@@ -128,8 +128,9 @@ void add(const layout& a, const layout& b, const layout& c, number_type type, cu
         "stride of 0",
         format_extents(a.extents), format_extents(b.extents), format_extents(c.extents)));
   }
-  triple<compute_operand> operands{
-      {{a, side::src, "first input"}, {b, side::src, "second input"}, {c, side::dst, "output"}}};
+  triple<compute_operand> operands{{{a, side::src, "first input", stream},
+                                    {b, side::src, "second input", stream},
+                                    {c, side::dst, "output", stream}}};
   if (operands[output].memory.bytes() == 0) {
     return;
   }

@@ -171,9 +171,9 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
         "ferry::matmul: {} times {} cannot give {}; the shapes must be (m, k), (k, n) and (m, n)",
         format_extents(a.extents), format_extents(b.extents), format_extents(c.extents)));
   }
-  const compute_operand left(a, side::src, "first matrix");
-  const compute_operand right(b, side::src, "second matrix");
-  const compute_operand result(c, side::dst, "output");
+  const compute_operand left(a, side::src, "first matrix", stream);
+  const compute_operand right(b, side::src, "second matrix", stream);
+  const compute_operand result(c, side::dst, "output", stream);
   for (const compute_operand* input : {&left, &right}) {
     require_apart(result.memory, input->memory, false, "matmul", "multiply into a separate array");
   }

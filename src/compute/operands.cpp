@@ -26,14 +26,16 @@ bool same_elements(const region& a, const region& b) {
 
 }  // namespace
 
-compute_operand::compute_operand(const layout& given, side role, const char* name) : memory(given) {
+compute_operand::compute_operand(const layout& given, side role, const char* name,
+                                 cudaStream_t stream)
+    : memory(given) {
   if (checked_bytes(given, name) == 0) {
     return;
   }
   if (role == side::dst) {
     require_distinct_destination(shape_of(given));
   }
-  where = locate(given, role);
+  where = locate(given, role, stream);
 }
 
 bool compute_operand::usable_on(int device) const noexcept {

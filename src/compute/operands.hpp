@@ -12,7 +12,7 @@ namespace ferry::detail {
 /// An input or output of a computation, and where it lives.
 struct compute_operand {
   /// Checks `given`, which errors call `name`.
-  compute_operand(const layout& given, side role, const char* name);
+  compute_operand(const layout& given, side role, const char* name, cudaStream_t stream);
 
   /// Whether the kernels of `device` can use it where it is, at the speed of their own memory.
   [[nodiscard]] bool usable_on(int device) const noexcept;

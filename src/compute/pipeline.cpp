@@ -26,10 +26,10 @@ class pipeline_run {
         total_((inputs.empty() ? outputs : inputs).front().extents.front()),
         halo_(std::min(options.halo, total_)) {
     for (const layout& each : inputs) {
-      operands_.emplace_back(each, side::src, "pipeline's input");
+      operands_.emplace_back(each, side::src, "pipeline's input", nullptr);
     }
     for (const layout& each : outputs) {
-      operands_.emplace_back(each, side::dst, "pipeline's output");
+      operands_.emplace_back(each, side::dst, "pipeline's output", nullptr);
     }
     check();
   }

@@ -82,8 +82,8 @@ struct stand_in {
 };
 
 /// Where all the pieces of one side live, which must be one place.
-place common_place(std::span<const piece> pieces, side which, backend& gpu) {
-  locator finder(gpu, which);
+place common_place(std::span<const piece> pieces, side which, const operation& call) {
+  locator finder(call.gpu(), which, call.captured_stream());
   place all = finder.find(pieces.front());
   for (const piece& part : pieces.subspan(1)) {
     const place found = finder.find(part);
@@ -130,7 +130,7 @@ void between_array_and_memory(const operand& image, side array_side, std::span<c
   const bool reads_array = array_side == side::src;
   const side memory_side = reads_array ? side::dst : side::src;
   const array_end array(image, array_side);
-  const place memory = common_place(pieces, memory_side, call.gpu());
+  const place memory = common_place(pieces, memory_side, call);
   call.involve(memory);
   call.involve({memory_kind::device, image.array_device});
   const std::ptrdiff_t pitch =

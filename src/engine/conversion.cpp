@@ -3,6 +3,7 @@
 #include "engine/cpu_copy.hpp"
 #include "plan/dtypes.hpp"
 #include "system/byte_size.hpp"
+#include "system/float_mode.hpp"
 
 #include <ferry/error.hpp>
 
@@ -164,6 +165,7 @@ class converting_end final : public host_end {
     // Small enough for the stack and the cache, and large enough for a read from a file.
     constexpr std::ptrdiff_t scratch_bytes = 64 * kib;
     alignas(64) std::byte scratch[scratch_bytes];
+    const default_float_mode ieee;
     const std::ptrdiff_t total = range.count / wire_bytes_;
     for (std::ptrdiff_t done = 0; done < total; done += scratch_bytes / inner_bytes_) {
       const std::ptrdiff_t count = std::min(scratch_bytes / inner_bytes_, total - done);

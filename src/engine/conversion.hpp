@@ -21,7 +21,8 @@ struct conversion {
   /// @throws invalid_argument unless the types are equal, or both floats of 16 bits or more.
   void require_possible() const;
 
-  /// Neither side need be aligned. It may overwrite `src`, but only if `swapped`.
+  /// Neither side need be aligned. It may overwrite `src`, but only if `swapped`. The thread
+  /// must be in a `default_float_mode`.
   void apply(std::byte* src, std::byte* dst, std::size_t count) const noexcept;
 
   friend auto operator<=>(const conversion&, const conversion&) = default;

@@ -73,8 +73,8 @@ class convoy {
 };
 
 std::vector<convoy> sort_into_convoys(piece_range pieces, operation& call) {
-  locator reads(call.gpu(), side::src);
-  locator writes(call.gpu(), side::dst);
+  locator reads(call.gpu(), side::src, call.captured_stream());
+  locator writes(call.gpu(), side::dst, call.captured_stream());
   const auto route_of = [&](const place& src, const place& dst, const shape* strided) {
     return choose_route(src, dst, strided, call.capturing(), current_tuning().pinned);
   };
@@ -172,16 +172,17 @@ void run(const convoy& all, operation& call) {
 /// Sends one contiguous piece with a single driver call, where that is the fastest way. This is
 /// the path of most small copies, so it allocates nothing.
 bool try_single_call(const piece& part, operation& call) {
-  const place src = locator(call.gpu(), side::src).find(part);
-  const place dst = locator(call.gpu(), side::dst).find(part);
+  const place src = locator(call.gpu(), side::src, call.captured_stream()).find(part);
+  const place dst = locator(call.gpu(), side::dst, call.captured_stream()).find(part);
   const tuning& limits = current_tuning();
   const route way = choose_route(src, dst, nullptr, call.capturing(), limits.pinned);
   // Without workers, the driver's own download is as fast as the ring's.
   const bool small = !src.partly_pinned && !dst.partly_pinned &&
                      (way == route::staged_up || way == route::staged_down) &&
-                     (way == route::staged_up ? part.bytes < limits.smallest_staged
-                                              : part.bytes < limits.smallest_staged_download ||
-                                                    workers_for(src.device).threads() == 1);
+                     ((way == route::staged_up ? part.bytes < limits.smallest_staged
+                                               : part.bytes < limits.smallest_staged_download ||
+                                                     workers_for(src.device).threads() == 1) ||
+                      call.gpu().properties(working_device(src, dst)).uses_host_page_tables);
   if (!small && way != route::direct && way != route::dma) {
     return false;
   }

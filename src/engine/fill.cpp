@@ -52,7 +52,7 @@ void fill(const layout& dst, const void* value, cudaStream_t stream, completion 
   const std::span bytes(static_cast<const std::byte*>(value),
                         static_cast<std::size_t>(dst.element_bytes));
   operation call(stream, until);
-  const place memory = locate(dst, side::dst);
+  const place memory = locate(dst, side::dst, stream);
   if (!memory.on_gpu() || dst.element_bytes > longest_fill_value) {
     fill_by_copy(first, all.form, bytes, call);
     return;

@@ -1,6 +1,7 @@
 #include "engine/gpu_copy.hpp"
 
 #include "engine/tuning.hpp"
+#include "system/checkpoint.hpp"
 
 #include <algorithm>
 
@@ -21,6 +22,7 @@ void gpu_copier::add(const piece& part) {
     add_contiguous(part);
     return;
   }
+  checkpoint::poll();
   const shape& form = *part.strided;
   const tuning& limits = current_tuning();
   if (!sides_.kernels ||
@@ -38,6 +40,7 @@ void gpu_copier::add(const piece& part) {
 }
 
 void gpu_copier::flush() {
+  checkpoint::poll();
   if (gathered_.size() == 1) {
     const piece& only = gathered_.front();
     gpu_.copy(only.src, only.dst, static_cast<std::size_t>(only.bytes), stream_);

@@ -6,16 +6,22 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 
 namespace ferry::detail {
 
 operation::operation(cudaStream_t stream, completion until)
-    : stream_(stream), until_(until), capturing_(gpu_.is_capturing(stream)) {}
+    : stream_(stream),
+      until_(until),
+      capturing_(gpu_.is_capturing(stream)),
+      callers_device_(gpu_.device_count() > 1 && is_default_stream(stream) ? gpu_.current_device()
+                                                                           : -1) {}
 
 operation::~operation() {
   if (queued_ && !capturing_) {
-    attempt([this] { gpu_.synchronize(stream_); });
+    attempt([this] { synchronize(); });
   }
 }
 
@@ -28,8 +34,8 @@ void operation::involve(const place& memory) {
   }
   // Someone who names no stream expects to be ordered with the default stream of the memory's own
   // GPU too.
-  if (memory.on_gpu() && gpu_.device_count() > 1 && is_default_stream(stream_) && !capturing_ &&
-      memory.device != gpu_.current_device()) {
+  if (memory.on_gpu() && callers_device_ >= 0 && !capturing_ && memory.device != callers_device_ &&
+      std::ranges::count(joined_devices_, memory.device) == 0) {
     std::unique_ptr<owned_event> theirs;
     {
       const device_scope scope(memory.device);
@@ -37,6 +43,7 @@ void operation::involve(const place& memory) {
     }
     gpu_.wait(stream_, theirs->get());
     joined_devices_.push_back(memory.device);
+    drained_ = false;
   }
 }
 
@@ -57,9 +64,18 @@ void operation::refuse_capture_if_waiting() const {
 
 void operation::drain() {
   if (!drained_) {
-    gpu_.synchronize(stream_);
+    synchronize();
     drained_ = true;
   }
+}
+
+void operation::synchronize() {
+  // A default stream's handle names the stream of whichever device is current.
+  std::optional<device_scope> scope;
+  if (callers_device_ >= 0) {
+    scope.emplace(callers_device_);
+  }
+  gpu_.synchronize(stream_);
 }
 
 cudaStream_t operation::stream_for_dma() noexcept {
@@ -110,7 +126,7 @@ transfer operation::finish() {
     if (until_ == completion::nothing) {
       result = transfer(mark_end_of(stream_));
     } else if (until_ == completion::everything || host_may_touch_) {
-      gpu_.synchronize(stream_);
+      synchronize();
       joined_devices_.clear();
     }
     for (const int device : joined_devices_) {

@@ -22,6 +22,10 @@ class operation {
   ~operation();
 
   [[nodiscard]] backend& gpu() const noexcept { return gpu_; }
+  /// The stream if it is being captured, and otherwise null.
+  [[nodiscard]] cudaStream_t captured_stream() const noexcept {
+    return capturing_ ? stream_ : nullptr;
+  }
   [[nodiscard]] bool capturing() const noexcept { return capturing_; }
 
   /// Call it for all the memory before anything is written.
@@ -53,10 +57,14 @@ class operation {
   void leave_running() noexcept { queued_ = false; }
 
  private:
+  void synchronize();
+
   backend& gpu_ = active_backend();
   cudaStream_t stream_;
   completion until_;
   bool capturing_;
+  /// The device whose default stream the call is on, or -1 if the handle alone names the stream.
+  int callers_device_;
   bool host_may_touch_ = false;
   bool drained_ = false;
   bool queued_ = false;

@@ -118,7 +118,7 @@ class gpu_memory final : public resource {
       if (allocator_ != nullptr) {
         allocator_->deallocate(data_, bytes_, allocator_stream());
       } else if (pooled_) {
-        gpu.release_ordered(data_, order_.stream());
+        release_to_pool(data_, bytes_, order_.stream(), may_stall::no);
       } else {
         gpu.release(kind_, data_);
       }

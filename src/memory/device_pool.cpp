@@ -1,11 +1,13 @@
 #include "memory/device_pool.hpp"
 
-#include "backend/backend.hpp"
+#include "memory/fence.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/error.hpp>
 
 #include <fmt/format.h>
+
+#include <algorithm>
 
 namespace ferry::detail {
 
@@ -27,7 +29,7 @@ void with_room_for(std::size_t bytes, const std::function<void()>& allocate) {
       }
       // The pool gives up only those blocks whose release the host has seen end.
       gpu.synchronize_device();
-      gpu.trim_ordered_pool(device);
+      gpu.trim_ordered_pool(device, 0);
     }
   }
 }
@@ -40,6 +42,27 @@ void* allocate_on_gpu(memory_kind kind, std::size_t bytes, cudaStream_t stream) 
                              : gpu.allocate(kind, bytes, pin_flags::none);
   });
   return data;
+}
+
+void release_to_pool(void* data, std::size_t bytes, cudaStream_t stream, may_stall stall) {
+  backend& gpu = active_backend();
+  const int device = gpu.current_device();
+  pool_usage before;
+  attempt([&] { before = gpu.ordered_pool_usage(device); });
+  gpu.release_ordered(data, stream);
+  const std::size_t in_use = before.in_use - std::min(before.in_use, bytes);
+  if (before.reserved <= in_use + pool_retention) {
+    return;
+  }
+  // CUDA applies the pool's bound only when the host waits for something, which it may never do.
+  attempt([&] {
+    const fence released = fence::after(stream);
+    if (released.can_poll() &&
+        (stall == may_stall::yes || released.passes_within(idle_fence_latency))) {
+      released.wait();
+      gpu.trim_ordered_pool(device, gpu.ordered_pool_usage(device).in_use + pool_retention);
+    }
+  });
 }
 
 }  // namespace ferry::detail

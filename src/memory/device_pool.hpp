@@ -18,4 +18,11 @@ void with_room_for(std::size_t bytes, const std::function<void()>& allocate);
 /// @throws out_of_memory as `with_room_for` does.
 [[nodiscard]] void* allocate_on_gpu(memory_kind kind, std::size_t bytes, cudaStream_t stream);
 
+enum class may_stall : bool { no, yes };
+
+/// Gives memory back to the current device's pool, in the order of `stream`. What the pool then
+/// has past `pool_retention` goes back to the driver: at once if the stream is idle or the call
+/// may stall, and otherwise when the program next waits for the GPU.
+void release_to_pool(void* data, std::size_t bytes, cudaStream_t stream, may_stall stall);
+
 }  // namespace ferry::detail

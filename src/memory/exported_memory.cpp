@@ -2,6 +2,7 @@
 
 #include "memory/device_pool.hpp"
 #include "memory/fence.hpp"
+#include "memory/pinned_block.hpp"
 #include "system/byte_size.hpp"
 
 #include <algorithm>
@@ -86,7 +87,9 @@ class exported_pools {
 exported_memory::exported_memory(memory_kind kind, std::size_t bytes) {
   if (kind != memory_kind::device || bytes == 0 ||
       !active_backend().properties(current_device().get()).has_pools) {
-    unpooled_ = allocate(kind, bytes, {});
+    unpooled_ =
+        allocate(kind, bytes,
+                 {.flags = kind == memory_kind::pinned ? shared_with_children : pin_flags::none});
     data_ = unpooled_->data;
     return;
   }
@@ -108,13 +111,13 @@ exported_memory::exported_memory(memory_kind kind, std::size_t bytes) {
 }
 
 exported_memory::~exported_memory() {
-  home_.clean_up([this](backend& gpu) {
+  home_.clean_up([this](backend& /*gpu*/) {
     exported_pool& pool = exported_pools::get().of(home_);
     if (exposed_) {
       fence::after_all_work().hold_back(pool.releases.get());
-      gpu.release_ordered(data_, pool.releases.get());
+      release_to_pool(data_, pooled_bytes_, pool.releases.get(), may_stall::yes);
     } else if (!exported_pools::get().keep_spare(pool, pooled_bytes_, data_)) {
-      gpu.release_ordered(data_, pool.allocations.get());
+      release_to_pool(data_, pooled_bytes_, pool.allocations.get(), may_stall::yes);
     }
   });
 }

@@ -9,7 +9,8 @@
 namespace ferry::detail {
 
 /// Memory for an array that other libraries may be handed. It is valid on every stream at once,
-/// yet device memory comes from the pool, and releasing it does not stall the caller.
+/// yet device memory comes from the pool, and releasing it stalls the caller only if the pool
+/// would otherwise keep too much. Forked children can read the pinned kind.
 class exported_memory {
  public:
   /// On the current device, unless it is pageable.
@@ -22,6 +23,11 @@ class exported_memory {
 
   /// From now on work may be queued that uses it, so its reuse will wait for all streams.
   void expose() noexcept { exposed_ = true; }
+
+  /// Whether its destruction marks or waits for the work on every stream.
+  [[nodiscard]] bool release_marks_all_work() const noexcept {
+    return exposed_ || pooled_bytes_ == 0;
+  }
 
   /// The released blocks that are kept for reuse, which CUDA's pool counts as in use.
   [[nodiscard]] static std::size_t spare_bytes();

@@ -8,6 +8,9 @@
 
 namespace ferry::detail {
 
+/// A fence on an idle GPU passes within this.
+inline constexpr std::chrono::microseconds idle_fence_latency{200};
+
 /// Passes once the work that was queued when it was made has ended. Memory waits behind one
 /// before it is reused.
 class fence {

@@ -2,6 +2,7 @@
 
 #include "memory/registrations.hpp"
 #include "plan/extents.hpp"
+#include "system/pages.hpp"
 
 #include <ferry/error.hpp>
 
@@ -18,7 +19,17 @@ void locator::look_up(const std::byte* begin, const std::byte* end) {
   }
   known_ = {};
   known_begin_ = known_end_ = nullptr;
-  const pointer_info found = gpu_.locate(begin);
+  pointer_info found = gpu_.locate(begin);
+  if (found.kind == memory_kind::pageable && stream_ != nullptr) {
+    // The driver does not know what a graph allocates until the graph runs. Unlike host memory,
+    // though, the CPU cannot read it.
+    if (!gpu_.is_capturing(stream_)) {
+      stream_ = nullptr;
+    } else if (is_unreadable(begin)) {
+      found = {memory_kind::device, gpu_.device_of(stream_), begin,
+               static_cast<std::size_t>(end - begin)};
+    }
+  }
   if (found.kind == memory_kind::pageable) {
     // Pinned memory that shares the frame may now be missed, and is then merely staged.
     if (!pageable_frames_.empty()) {
@@ -77,9 +88,10 @@ void require_whole_arrays(const operand& src, const operand& dst) {
   }
 }
 
-place locate(const layout& memory, side which) {
+place locate(const layout& memory, side which, cudaStream_t stream) {
   const shape form = shape_of(memory);
-  return locator(active_backend(), which).find({memory.data, memory.data, form.bytes(), &form});
+  return locator(active_backend(), which, stream)
+      .find({memory.data, memory.data, form.bytes(), &form});
 }
 
 }  // namespace ferry::detail

@@ -14,7 +14,9 @@ namespace ferry::detail {
 /// What it learns holds only during that copy.
 class locator {
  public:
-  locator(backend& gpu, side which) : gpu_(gpu), which_(which) {}
+  /// With the copy's `stream`, it also knows the memory that a graph under capture allocates.
+  locator(backend& gpu, side which, cudaStream_t stream = nullptr)
+      : gpu_(gpu), which_(which), stream_(stream) {}
 
   /// Judges the whole range, and calls host memory pageable whenever it is unsure.
   ///
@@ -54,6 +56,8 @@ class locator {
 
   backend& gpu_;
   side which_;
+  /// Null once it is known not to be captured.
+  cudaStream_t stream_;
   place known_;
   /// Both null while `known_` is pageable.
   const std::byte* known_begin_ = nullptr;
@@ -69,6 +73,6 @@ class locator {
 void require_whole_arrays(const operand& src, const operand& dst);
 
 /// Where all of `memory` lives. It must be checked and not empty.
-[[nodiscard]] place locate(const layout& memory, side which);
+[[nodiscard]] place locate(const layout& memory, side which, cudaStream_t stream = nullptr);
 
 }  // namespace ferry::detail

@@ -35,8 +35,7 @@ pinned_block::pinned_block(budget_share share, pin_flags flags)
   }
   // Registering huge pages is about ten times as fast as cudaHostAlloc.
   worker_pool& workers = workers_for(home_.device());
-  pages_ = page_mapping(size());
-  pages_.keep_from_children();
+  pages_ = page_mapping(size(), has(flags, shared_with_children) ? on_fork::share : on_fork::drop);
   prefer_memory_near(workers.cpus(), pages_.data(), pages_.size());
   touch_in_parallel(pages_, workers);
   gpu.register_host(pages_.data(), pages_.size(), flags);

@@ -3,10 +3,15 @@
 #include "backend/context.hpp"
 #include "memory/pinned_budget.hpp"
 #include "system/pages.hpp"
+#include "system/process.hpp"
 
 #include <ferry/pin_flags.hpp>
 
 namespace ferry::detail {
+
+/// A flag of ferry's own: forked children see the block. It pins several times more slowly, since
+/// shared memory seldom gets huge pages.
+inline constexpr auto shared_with_children = static_cast<pin_flags>(1U << 16U);
 
 /// Pinned memory next to the device that was current when it was made. No GPU work may be using
 /// it when it is destroyed.
@@ -23,10 +28,16 @@ class pinned_block {
   [[nodiscard]] pin_flags flags() const noexcept { return flags_; }
   [[nodiscard]] const context& home() const noexcept { return home_; }
 
+  /// Whether a child may still be reading it, in which case it must not be reused.
+  [[nodiscard]] bool seen_by_a_child() const noexcept {
+    return has(flags_, shared_with_children) && forks_before_ != fork_count();
+  }
+
  private:
   budget_share share_;
   pin_flags flags_;
   context home_;
+  unsigned forks_before_ = fork_count();
   /// Empty if CUDA allocated the memory.
   page_mapping pages_;
   std::byte* data_ = nullptr;

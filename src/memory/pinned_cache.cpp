@@ -7,15 +7,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <thread>
 #include <utility>
 
 namespace ferry::detail {
 namespace {
 
 using namespace std::chrono_literals;
-
-// A fence on an idle GPU passes within this.
-constexpr std::chrono::microseconds idle_fence_latency = 100us;
 
 constexpr std::size_t most_cached_blocks = 256;
 
@@ -88,10 +86,11 @@ void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t s
   if (past_cleanup()) {
     return;
   }
+  entries& list = block->seen_by_a_child() ? surplus_ : idle_;
   attempt_twice([&] {
     fence last_use = stream == nullptr ? fence::after_all_work() : fence::after(stream);
     const std::scoped_lock lock(mutex_);
-    entry& kept = idle_.emplace_back();
+    entry& kept = list.emplace_back();
     kept = {std::move(block), std::move(last_use)};
   });
   // Without a fence it is safer lost than unpinned beneath running work.
@@ -126,7 +125,8 @@ void pinned_cache::release_all() {
   entries doomed;
   {
     const std::scoped_lock lock(mutex_);
-    doomed.swap(idle_);
+    doomed.swap(surplus_);
+    doomed.splice(doomed.end(), idle_);
   }
   release(doomed);
 }
@@ -134,8 +134,10 @@ void pinned_cache::release_all() {
 std::size_t pinned_cache::cached_bytes() const {
   const std::scoped_lock lock(mutex_);
   std::size_t bytes = 0;
-  for (const entry& each : idle_) {
-    bytes += each.block->size();
+  for (const entries* list : {&idle_, &surplus_}) {
+    for (const entry& each : *list) {
+      bytes += each.block->size();
+    }
   }
   return bytes;
 }
@@ -147,16 +149,13 @@ void pinned_cache::release(entries& doomed) {
     }
   } catch (...) {
     const std::scoped_lock lock(mutex_);
-    idle_.splice(idle_.begin(), doomed);
+    surplus_.splice(surplus_.begin(), doomed);
     throw;
   }
 }
 
-// A block that is still in use is left for a later call, so that this one does not stall.
 void pinned_cache::shrink_to_bound() {
   const std::size_t bound = most_cached_bytes();
-  const std::shared_lock borrowing(borrowers_);
-  entries surplus;
   {
     const std::scoped_lock lock(mutex_);
     std::size_t bytes = 0;
@@ -168,29 +167,58 @@ void pinned_cache::shrink_to_bound() {
         ++count;
         after = each;
       } else {
-        surplus.splice(surplus.begin(), idle_, each);
+        surplus_.splice(surplus_.end(), idle_, each);
       }
     }
   }
-  entries busy;
-  std::chrono::microseconds patience = idle_fence_latency;
-  for (auto next = surplus.begin(); next != surplus.end();) {
-    const auto each = next++;
-    bool releasable = false;
-    attempt([&] {
-      releasable =
-          each->last_use.can_poll() ? each->last_use.passes_within(patience) : !capture_in_sight();
-    });
-    if (!releasable) {
-      busy.splice(busy.end(), surplus, each);
-      patience = 0us;
-    }
+  while (release_oldest_surplus(true)) {
   }
-  if (!busy.empty()) {
+  // Blocks that queued work may still use are released later, so that the caller does not stall.
+  const std::scoped_lock lock(mutex_);
+  if (!surplus_.empty() && surplus_.back().last_use.can_poll() && !releasing_later_) {
+    std::thread([this] { release_surplus_later(); }).detach();
+    releasing_later_ = true;
+  }
+}
+
+bool pinned_cache::release_oldest_surplus(bool may_wait_for_device) {
+  const std::shared_lock borrowing(borrowers_);
+  entries oldest;
+  {
     const std::scoped_lock lock(mutex_);
-    idle_.splice(idle_.begin(), busy);
+    if (surplus_.empty()) {
+      return false;
+    }
+    oldest.splice(oldest.end(), surplus_, surplus_.begin());
   }
-  release(surplus);
+  bool unused = false;
+  attempt([&] {
+    const fence& last_use = oldest.front().last_use;
+    unused = last_use.can_poll() ? last_use.passes_within(idle_fence_latency)
+                                 : may_wait_for_device && !capture_in_sight();
+  });
+  if (unused) {
+    release(oldest);
+  } else {
+    // To the back, so that one stalled block does not keep the others.
+    const std::scoped_lock lock(mutex_);
+    surplus_.splice(surplus_.end(), oldest);
+  }
+  return unused;
+}
+
+void pinned_cache::release_surplus_later() noexcept {
+  for (bool more = true; more;) {
+    std::this_thread::sleep_for(10ms);
+    const bool working = !past_cleanup() && attempt([this] {
+      // Waiting for a whole device from here could spoil a capture that has begun since.
+      while (release_oldest_surplus(false)) {
+      }
+    });
+    const auto can_poll = [](const entry& each) { return each.last_use.can_poll(); };
+    const std::scoped_lock lock(mutex_);
+    more = releasing_later_ = working && std::ranges::any_of(surplus_, can_poll);
+  }
 }
 
 }  // namespace ferry::detail

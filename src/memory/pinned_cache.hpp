@@ -44,12 +44,19 @@ class pinned_cache {
   void release(entries& doomed);
   void release_all();
   void shrink_to_bound();
+  /// False if there is none, or if queued work may still use it.
+  bool release_oldest_surplus(bool may_wait_for_device);
+  /// Runs on a thread of its own until the surplus is gone.
+  void release_surplus_later() noexcept;
 
-  /// Shared by whoever has taken entries out of `idle_`, to wait on them without `mutex_`.
+  /// Shared by whoever has taken entries out of the lists, to wait on them without `mutex_`.
   std::shared_mutex borrowers_;
   mutable std::mutex mutex_;
   /// Oldest first.
   entries idle_;
+  /// Blocks that will not be reused, and wait only for their fences.
+  entries surplus_;
+  bool releasing_later_ = false;
 };
 
 }  // namespace ferry::detail

@@ -75,7 +75,7 @@ void trim() {
   detail::pinned_cache::get().trim();
   detail::staging_window::release_idle_rings();
   for (const detail::context& home : detail::context::all_started()) {
-    detail::active_backend().trim_ordered_pool(home.device());
+    detail::active_backend().trim_ordered_pool(home.device(), 0);
   }
 }
 

@@ -20,39 +20,34 @@ namespace {
 
 std::atomic<int> read_only_count = 0;
 
-struct page_range {
-  std::uintptr_t begin;
-  std::uintptr_t end;
-};
-
-page_range pages_of(const void* data, std::size_t bytes) {
-  const auto first = reinterpret_cast<std::uintptr_t>(data);
-  return {first / page_bytes() * page_bytes(), round_up(first + bytes, page_bytes())};
+/// The budget counts whole pages, since those are what the system pins.
+std::size_t bytes_in_pages_of(interval range) {
+  return round_up(range.end, page_bytes()) - range.begin / page_bytes() * page_bytes();
 }
 
-/// Pinning is by the page, and CUDA does not say what releasing one of two ranges does to a page
-/// that they share. So no two registrations may.
-class page_claims {
+/// The ranges that are registered. CUDA tracks them by the byte, so two may share a page.
+class registry {
  public:
-  static page_claims& get() {
-    static auto* const claims = new page_claims();
-    return *claims;
+  static registry& get() {
+    static auto* const ranges = new registry();
+    return *ranges;
   }
 
-  bool add(page_range pages, bool read_only) {
+  /// False if it shares a byte with another.
+  bool add(interval range, bool read_only) {
     const std::scoped_lock lock(mutex_);
-    const auto next = by_end_.upper_bound(pages.begin);
-    if (next != by_end_.end() && next->second.begin < pages.end) {
+    const auto next = by_end_.upper_bound(range.begin);
+    if (next != by_end_.end() && next->second.begin < range.end) {
       return false;
     }
-    by_end_[pages.end] = {pages.begin, read_only};
+    by_end_[range.end] = {range.begin, read_only};
     read_only_count += read_only ? 1 : 0;
     return true;
   }
 
-  void remove(page_range pages) {
+  void remove(interval range) {
     const std::scoped_lock lock(mutex_);
-    read_only_count -= by_end_.extract(pages.end).mapped().read_only ? 1 : 0;
+    read_only_count -= by_end_.extract(range.end).mapped().read_only ? 1 : 0;
   }
 
   bool is_read_only(std::uintptr_t address) {
@@ -62,29 +57,29 @@ class page_claims {
   }
 
  private:
-  struct claim {
+  struct entry {
     std::uintptr_t begin;
     bool read_only;
   };
 
   std::mutex mutex_;
-  std::map<std::uintptr_t, claim> by_end_;
+  std::map<std::uintptr_t, entry> by_end_;
 };
 
 class registered_range final : public resource {
  public:
   registered_range(void* data, std::size_t bytes, pin_flags flags)
       : data_(data),
-        pages_(pages_of(data, bytes)),
-        share_(pinned_cache::get().make_room(pages_.end - pages_.begin)),
+        range_(interval::of({static_cast<const std::byte*>(data), bytes})),
+        share_(pinned_cache::get().make_room(bytes_in_pages_of(range_))),
         home_(context::current()) {
-    if (!page_claims::get().add(pages_, has(flags, pin_flags::read_only))) {
-      refuse(bytes, "share a page with another registration; pin one range that covers both");
+    if (!registry::get().add(range_, has(flags, pin_flags::read_only))) {
+      refuse(bytes, "overlap another registration; pin one range that covers both");
     }
     try {
       pin(bytes, flags);
     } catch (...) {
-      page_claims::get().remove(pages_);
+      registry::get().remove(range_);
       throw;
     }
   }
@@ -95,7 +90,7 @@ class registered_range final : public resource {
       gpu.unregister_host(data_);
     });
     if (!past_cleanup()) {
-      page_claims::get().remove(pages_);
+      registry::get().remove(range_);
     }
   }
 
@@ -126,7 +121,7 @@ class registered_range final : public resource {
   }
 
   void* data_;
-  page_range pages_;
+  interval range_;
   budget_share share_;
   context home_;
 };
@@ -135,7 +130,7 @@ class registered_range final : public resource {
 
 bool is_registered_read_only(const std::byte* address) {
   return any_registered_read_only() &&
-         page_claims::get().is_read_only(reinterpret_cast<std::uintptr_t>(address));
+         registry::get().is_read_only(reinterpret_cast<std::uintptr_t>(address));
 }
 
 bool any_registered_read_only() noexcept { return read_only_count != 0; }

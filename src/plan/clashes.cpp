@@ -3,6 +3,7 @@
 #include "plan/dealing.hpp"
 #include "plan/interval.hpp"
 #include "plan/overlap.hpp"
+#include "system/checkpoint.hpp"
 
 #include <ferry/error.hpp>
 
@@ -10,7 +11,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
+#include <map>
+#include <numeric>
 #include <optional>
 #include <ranges>
 #include <utility>
@@ -23,7 +27,14 @@ namespace {
 struct claim {
   interval hull;
   footprint touched;
-  bool solid;
+  /// The interval by which it is being sorted: its hull, or its place within a period.
+  interval key = hull;
+
+  [[nodiscard]] bool writes() const { return touched.which == side::dst; }
+  [[nodiscard]] std::span<const axis> axes() const {
+    return touched.part->strided == nullptr ? std::span<const axis>()
+                                            : touched.part->strided->axes();
+  }
 };
 
 struct clash {
@@ -32,42 +43,27 @@ struct clash {
   overlap certainty;
 };
 
-claim claim_of(const piece& part, side which) {
-  return {hull_of(part, which), {&part, which}, part.strided == nullptr};
-}
-
-void add_claims(const piece& part, side which, std::vector<claim>& claims) {
-  // The hulls of interleaved pieces all meet, and would be compared in pairs. Their runs do not.
-  constexpr std::ptrdiff_t most_runs_to_list = 16;
-  if (part.strided == nullptr || part.strided->runs() > most_runs_to_list) {
-    claims.push_back(claim_of(part, which));
-    return;
-  }
-  for_each_offset(part.strided->axes(), [&](std::ptrdiff_t src, std::ptrdiff_t dst) {
-    const auto begin =
-        reinterpret_cast<std::uintptr_t>(part.address(which) + (which == side::src ? src : dst));
-    claims.push_back(
-        {{begin, begin + static_cast<std::uintptr_t>(part.strided->run)}, {&part, which}, true});
-  });
-}
+claim claim_of(const piece& part, side which) { return {hull_of(part, which), {&part, which}}; }
 
 std::optional<clash> compare(const claim& a, const claim& b) {
   if (!a.hull.meets(b.hull)) {
     return std::nullopt;
   }
-  if (a.solid && b.solid) {
+  if (a.axes().empty() && b.axes().empty()) {
     return clash{a, b, overlap::yes};
   }
   const overlap found = find_overlap(a.touched, b.touched);
   return found == overlap::no ? std::nullopt : std::optional(clash{a, b, found});
 }
 
-std::optional<clash> sweep(std::vector<claim> claims) {
+/// Compares every two claims whose hulls meet, unless both only read.
+std::optional<clash> compare_pairs(std::span<claim> claims) {
   std::ranges::sort(claims, {}, [](const claim& each) { return each.hull.begin; });
   std::vector<const claim*> open_writes;
   std::vector<const claim*> open_reads;
   for (const claim& next : claims) {
-    const bool writes = next.touched.which == side::dst;
+    checkpoint::poll();
+    const bool writes = next.writes();
     for (auto* open : {&open_writes, writes ? &open_reads : nullptr}) {
       if (open == nullptr) {
         continue;
@@ -80,6 +76,107 @@ std::optional<clash> sweep(std::vector<claim> claims) {
       }
     }
     (writes ? open_writes : open_reads).push_back(&next);
+  }
+  return std::nullopt;
+}
+
+/// Where a claim's bytes lie within a period, counted from `origin`. Axes whose strides are whole
+/// periods drop out, so each column of a matrix keeps only its place within a row.
+interval place_in_period(const claim& each, std::uintptr_t origin, std::uintptr_t period) {
+  std::uintptr_t length = each.hull.end - each.hull.begin;
+  for (const axis& along : each.axes()) {
+    const auto stride = static_cast<std::uintptr_t>(std::abs(along.stride(each.touched.which)));
+    length -= stride % period == 0 ? stride * static_cast<std::uintptr_t>(along.extent - 1) : 0;
+  }
+  const std::uintptr_t begin = (each.hull.begin - origin) % period;
+  return {begin, begin + length};
+}
+
+/// Sorts claims into groups that share no byte with each other, judged by their places within
+/// `period`, or by their hulls if that is 0.
+std::vector<std::span<claim>> split(std::span<claim> claims, std::uintptr_t period) {
+  const auto by_hull = [](const claim& each) { return each.hull.begin; };
+  const std::uintptr_t origin = std::ranges::min(claims | std::views::transform(by_hull));
+  std::uintptr_t reached = 0;
+  for (claim& each : claims) {
+    each.key = period == 0 ? each.hull : place_in_period(each, origin, period);
+    reached = std::max(reached, each.key.end);
+  }
+  std::ranges::sort(claims, {}, [](const claim& each) { return each.key.begin; });
+  // A claim that runs past the period's end wraps around, and joins those at its start.
+  reached = period == 0 ? 0 : reached - std::min(reached, period);
+  auto unwrapped = claims.begin();
+  for (; unwrapped != claims.end() && unwrapped->key.begin < reached; ++unwrapped) {
+    reached = std::max(reached, unwrapped->key.end);
+    unwrapped->key = {unwrapped->key.begin + period, unwrapped->key.end + period};
+  }
+  if (unwrapped == claims.end()) {
+    return {claims};
+  }
+  std::ranges::rotate(claims, unwrapped);
+  std::vector<std::span<claim>> groups;
+  for (auto first = claims.begin(), next = first; first != claims.end(); first = next) {
+    for (reached = first->key.end; next != claims.end() && next->key.begin < reached; ++next) {
+      reached = std::max(reached, next->key.end);
+    }
+    groups.emplace_back(first, next);
+  }
+  return groups;
+}
+
+/// The periods by which interleaved claims may come apart: their commonest strides, and what all
+/// their longest ones have in common.
+std::vector<std::uintptr_t> periods_of(std::span<const claim> claims) {
+  constexpr std::size_t most_tried = 8;
+  std::map<std::uintptr_t, std::size_t> uses;
+  std::uintptr_t common = 0;
+  for (const claim& each : claims) {
+    std::uintptr_t longest = 0;
+    for (const axis& along : each.axes()) {
+      const auto stride = static_cast<std::uintptr_t>(std::abs(along.stride(each.touched.which)));
+      ++uses[stride];
+      longest = std::max(longest, stride);
+    }
+    common = std::gcd(common, longest);
+  }
+  uses[common] = claims.size();
+  uses.erase(0);
+  const auto strides = std::views::keys(uses);
+  std::vector<std::uintptr_t> periods(strides.begin(), strides.end());
+  std::ranges::sort(periods, std::greater(),
+                    [&](std::uintptr_t each) { return std::pair(uses[each], each); });
+  periods.resize(std::min(periods.size(), most_tried));
+  return periods;
+}
+
+/// The hulls of interleaved slices all meet, and comparing them in pairs would take quadratic
+/// time. So claims are split into ever smaller groups, and only what stays together is compared.
+std::optional<clash> find_clash(std::span<claim> claims) {
+  constexpr std::size_t few = 8;
+  for (std::vector<std::span<claim>> open{claims}; !open.empty();) {
+    const std::span<claim> group = open.back();
+    open.pop_back();
+    if (group.size() < 2 || std::ranges::none_of(group, &claim::writes)) {
+      continue;
+    }
+    std::vector<std::span<claim>> parts{group};
+    if (group.size() > few) {
+      checkpoint::poll();
+      parts = split(group, 0);
+      if (parts.size() == 1) {
+        for (const std::uintptr_t period : periods_of(group)) {
+          parts = split(group, period);
+          if (parts.size() > 1) {
+            break;
+          }
+        }
+      }
+    }
+    if (parts.size() > 1) {
+      open.insert(open.end(), parts.rbegin(), parts.rend());
+    } else if (auto found = compare_pairs(group)) {
+      return found;
+    }
   }
   return std::nullopt;
 }
@@ -107,8 +204,8 @@ std::vector<claim> claims_of(std::span<const piece> pieces,
   std::size_t next = 0;
   const auto add_pieces_until = [&](std::size_t end) {
     for (; next < end; ++next) {
-      add_claims(pieces[next], side::src, claims);
-      add_claims(pieces[next], side::dst, claims);
+      claims.push_back(claim_of(pieces[next], side::src));
+      claims.push_back(claim_of(pieces[next], side::dst));
     }
   };
   for (const copy_list::group& each : groups) {
@@ -176,13 +273,16 @@ void require_no_clash(const copy_list& list) {
     std::ranges::for_each(pieces, [](const piece& part) { require_no_clash(part); });
     return;
   }
-  if (!list.groups().empty() && !sweep(claims_of(pieces, list.groups()))) {
-    return;
+  if (!list.groups().empty()) {
+    if (std::vector<claim> outlines = claims_of(pieces, list.groups()); !find_clash(outlines)) {
+      return;
+    }
   }
   if (plainly_apart(pieces)) {
     return;
   }
-  if (const auto found = sweep(claims_of(pieces, {}))) {
+  std::vector<claim> claims = claims_of(pieces, {});
+  if (const auto found = find_clash(claims)) {
     refuse(*found);
   }
 }
@@ -192,10 +292,10 @@ void require_no_clash(std::span<const std::span<const piece>> reads,
   std::vector<claim> claims;
   for (const side which : {side::src, side::dst}) {
     for (const piece& part : std::views::join(which == side::src ? reads : writes)) {
-      add_claims(part, which, claims);
+      claims.push_back(claim_of(part, which));
     }
   }
-  if (const auto found = sweep(std::move(claims))) {
+  if (const auto found = find_clash(claims)) {
     refuse(*found);
   }
 }

@@ -4,8 +4,10 @@
 
 #include <fmt/format.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <utility>
 
@@ -27,10 +29,11 @@ std::size_t page_bytes() noexcept {
   return bytes;
 }
 
-page_mapping::page_mapping(std::size_t bytes) : bytes_(round_up(bytes, page_bytes())) {
+page_mapping::page_mapping(std::size_t bytes, on_fork child)
+    : bytes_(round_up(bytes, page_bytes())) {
   const std::size_t slack = bytes_ >= huge_page_bytes ? huge_page_bytes : 0;
-  void* mapped =
-      mmap(nullptr, bytes_ + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* mapped = mmap(nullptr, bytes_ + slack, PROT_READ | PROT_WRITE,
+                      (child == on_fork::share ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) {
     throw out_of_memory(fmt::format(
         "ferry: the system refused {} ({} bytes) of host memory; free some or ask for less",
@@ -45,6 +48,9 @@ page_mapping::page_mapping(std::size_t bytes) : bytes_(round_up(bytes, page_byte
     data_ += lead;
     munmap(data_ + bytes_, slack - lead);
     request_huge_pages(data_, bytes_);
+  }
+  if (child == on_fork::drop) {
+    madvise(data_, bytes_, MADV_DONTFORK);
   }
 }
 
@@ -62,8 +68,6 @@ page_mapping::~page_mapping() {
     munmap(data_, bytes_);
   }
 }
-
-void page_mapping::keep_from_children() const noexcept { madvise(data_, bytes_, MADV_DONTFORK); }
 
 bool is_mostly_untouched(const std::byte* data, std::size_t bytes) noexcept {
   constexpr std::size_t samples = 3;
@@ -89,6 +93,13 @@ void populate(std::byte* data, std::size_t bytes) noexcept {
   constexpr int populate_write = 23;
   const std::size_t lead = misalignment(data, page_bytes());
   madvise(data - lead, bytes + lead, populate_write);
+}
+
+bool is_unreadable(const std::byte* address) noexcept {
+  std::byte copy{};
+  const iovec to{&copy, 1};
+  const iovec from{const_cast<std::byte*>(address), 1};
+  return process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno == EFAULT;
 }
 
 }  // namespace ferry::detail

@@ -13,6 +13,7 @@ namespace ferry::detail {
 namespace {
 
 std::atomic<bool> forked = false;
+std::atomic<unsigned> forks = 0;
 std::atomic<bool> exiting = false;
 std::atomic<unsigned> exit_delays = 0;
 thread_local bool exits_here = false;
@@ -30,11 +31,13 @@ void begin_exit() {
 }  // namespace
 
 void watch_process() {
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  pthread_atfork([] { ++forks; }, nullptr, [] { forked = true; });
   static_cast<void>(std::atexit(begin_exit));
 }
 
 bool in_forked_child() noexcept { return forked.load(std::memory_order_relaxed); }
+
+unsigned fork_count() noexcept { return forks; }
 
 bool past_cleanup() noexcept {
   return in_forked_child() || exiting.load(std::memory_order_relaxed);

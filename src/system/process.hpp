@@ -9,6 +9,9 @@ void watch_process();
 /// Whether this is a child forked after `watch_process`. It has no workers, rings or CUDA.
 [[nodiscard]] bool in_forked_child() noexcept;
 
+/// How often this process has forked since `watch_process`.
+[[nodiscard]] unsigned fork_count() noexcept;
+
 /// Whether CUDA is out of reach, after a fork or during exit. What is held is then left as it is.
 [[nodiscard]] bool past_cleanup() noexcept;
 

@@ -1,11 +1,15 @@
 #include "backend/context.hpp"
 #include "memory/staging_ring.hpp"
+#include "support/process.hpp"
 #include "support/support.hpp"
 
 #include <ferry/array.hpp>
 #include <ferry/batch.hpp>
 #include <ferry/copy.hpp>
+#include <ferry/file_view.hpp>
 #include <ferry/fill.hpp>
+#include <ferry/matmul.hpp>
+#include <ferry/pool.hpp>
 
 #include <thread>
 
@@ -110,6 +114,40 @@ TEST(Ordering, WorkOnAnotherGpusMemoryComesBeforeThatGpusDefaultStream) {
   EXPECT_NO_THROW(zero.synchronize());
 }
 
+TEST(Ordering, ABatchWithAFileWaitsForEveryGpuInIt) {
+  REQUIRE_TWO_DEVICES();
+  const scratch_folder folder;
+  write_file(folder / "file", std::string(1000, 'x'));
+  const block contents(pinned, random_bytes(1000));
+  const block there({memory_kind::device, 1}, bytes(1000));
+  const block here(device, bytes(1000));
+  bytes downloaded(1000);
+  batch mixed;
+  // In two pieces, so that they are staged and do not go on the stream.
+  mixed.add(there.span().first(500), std::span(downloaded).first(500));
+  mixed.add(there.span().last(500), std::span(downloaded).last(500));
+  mixed.add(file_range(folder / "file", 0, 1000), here.span());
+  {
+    const detail::device_scope scope(1);
+    write_late(there, contents, true, cudaStreamLegacy);
+  }
+  copy(mixed);
+  EXPECT_TRUE(same(downloaded, contents.span()));
+  EXPECT_TRUE(same(here.contents(), bytes(1000, std::byte{'x'})));
+}
+
+TEST(Ordering, AProductOnAnotherGpuFollowsTheCallersDefaultStream) {
+  REQUIRE_TWO_DEVICES();
+  std::vector<float> ones(16);
+  const view<float, 2> input(ones.data(), {4, 4});
+  device_array<float, 2> product(4, 4, device_id(1));
+  later_on_stream(cudaStreamLegacy, [&] { std::ranges::fill(ones, 1.0F); });
+  matmul(input, input, product);
+  std::vector<float> result(16);
+  copy(product, result);
+  EXPECT_EQ(result, std::vector<float>(16, 4.0F));
+}
+
 TEST(Ordering, HostMemoryIsFreeOnceACopyReturns) {
   const stream queue;
   for (const location host : {pageable, pinned}) {
@@ -205,6 +243,23 @@ TEST(Capture, RefusesWhatAGraphCannotReplayAndStaysValid) {
   EXPECT_TRUE(same(gpu.contents(), fast.span()));
 }
 
+TEST(Capture, TakesMemoryThatTheGraphItselfAllocates) {
+  const stream queue;
+  const block in(pinned, random_bytes(1000));
+  const block out(pinned, bytes(1000));
+  const auto replay = capture(queue, [&] {
+    device_array<std::byte> temporary(1000, queue);
+    copy_async(in.span(), temporary, queue).wait();
+    ferry::fill(temporary.view().slice(0, 0, 2), std::byte{9}, queue);
+    copy_async(temporary.view().reversed(0), out.span(), queue).wait();
+  });
+  replay();
+  bytes expected = in.contents();
+  expected[0] = expected[1] = std::byte{9};
+  std::ranges::reverse(expected);
+  EXPECT_TRUE(same(out.span(), expected));
+}
+
 TEST(Capture, SurvivesTheReleaseOfAPinnedArray) {
   const stream queue;
   pinned_array<std::byte> doomed(100);
@@ -231,6 +286,20 @@ TEST(Capture, OnOneStreamLeavesStagedCopiesOnAnotherWorking) {
   });
   replay();
   EXPECT_TRUE(same(second.contents(), src.span()));
+}
+
+TEST(SharedPageTables, LeaveDenseCopiesToTheDriver) {
+  REQUIRE_SIMULATOR();
+  trim();
+  simulator()->imitate_shared_page_tables(true);
+  const bytes contents = random_bytes(8 * mib);
+  device_array<std::byte> gpu(contents.size());
+  bytes back(contents.size());
+  copy(contents, gpu);
+  copy(gpu, back);
+  simulator()->imitate_shared_page_tables(false);
+  EXPECT_TRUE(same(back, contents));
+  EXPECT_EQ(stats().pinned_staging, 0U);
 }
 
 TEST(Concurrency, ManyThreadsCopyAtOnce) {

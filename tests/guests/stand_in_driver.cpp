@@ -193,8 +193,10 @@ CUresult cuDeviceGetCount(int* count) {
 CUresult cuDeviceGetPCIBusId(char* text, int /*length*/, CUdevice /*device*/) {
   return attempt([=] { *text = 0; });
 }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*which*/, CUdevice /*device*/) {
-  return attempt([=] { *value = 1; });
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*device*/) {
+  const bool lacks = which == CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES &&
+                     std::getenv("STAND_IN_SHARES_PAGE_TABLES") == nullptr;
+  return attempt([=] { *value = lacks ? 0 : 1; });
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {

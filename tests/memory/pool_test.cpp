@@ -1,7 +1,11 @@
+#include "memory/fence.hpp"
+#include "memory/pinned_budget.hpp"
 #include "support/support.hpp"
+#include "system/backoff.hpp"
 
 #include <ferry/array.hpp>
 #include <ferry/copy.hpp>
+#include <ferry/load.hpp>
 #include <ferry/pinned_allocator.hpp>
 #include <ferry/pool.hpp>
 #include <ferry/registration.hpp>
@@ -123,6 +127,40 @@ TEST_F(Pool, ReleasesWhatItHoldsBeforeReportingNoMemory) {
   EXPECT_EQ(device_array<char>(most).size(), most);
 }
 
+TEST_F(Pool, KeepsAGibibyteOfDeviceMemoryAtMost) {
+  const stream queue;
+  for (const std::ptrdiff_t count : {1, 12}) {
+    std::vector<tensor> tensors;
+    for (std::ptrdiff_t index = 0; index < count; ++index) {
+      tensors.emplace_back(dtype::uint8, std::vector{(std::ptrdiff_t{3} << 30) / count},
+                           device_id(0));
+    }
+    later_on_stream(queue);
+    tensors.clear();
+    EXPECT_LE(stats().device_cached, detail::gib) << count;
+    EXPECT_EQ(stats().device_in_use, 0U) << count;
+  }
+}
+
+TEST_F(Pool, PinnedBlocksPastTheBoundGoWhenTheirWorkEnds) {
+  if (!detail::fence::after_all_work().can_poll()) {
+    GTEST_SKIP() << "this driver cannot mark the work of a whole device";
+  }
+  const stream busy;
+  std::vector<pinned_array<char>> many(300);
+  std::ranges::generate(many, [] { return pinned_array<char>(100); });
+  gate held(busy);
+  many.clear();
+  EXPECT_FALSE(busy.done());
+  held.open();
+  const std::size_t bound = 256 * detail::page_bytes();
+  for (detail::backoff wait;
+       detail::budget_share::taken() > bound && wait.waited() < std::chrono::seconds(20);) {
+    wait.pause();
+  }
+  EXPECT_EQ(detail::budget_share::taken(), bound);
+}
+
 TEST_F(Pool, TheAllocatorPinsAVector) {
   {
     std::vector<int, pinned_allocator<int>> numbers;
@@ -205,13 +243,27 @@ TEST_F(Registration, PinsForItsLifetime) {
   EXPECT_EQ(stats().pinned_in_use, 0U);
 }
 
-TEST_F(Registration, RefusesASharedPageAndLeavesTheFirstPinned) {
+TEST_F(Registration, RefusesAnOverlapAndLeavesTheFirstPinned) {
   const registration first(pages.data(), page + 100);
-  EXPECT_TRUE(refuses([&] { registration(pages.data(), page + 100); }, {"share a page"}));
-  EXPECT_TRUE(refuses([&] { registration(pages.data() + page + 200, 100); }, {"share a page"}));
+  EXPECT_TRUE(refuses([&] { registration(pages.data(), page + 100); }, {"overlap another"}));
+  EXPECT_TRUE(refuses([&] { registration(pages.data() + page + 99, 100); }, {"overlap another"}));
   EXPECT_EQ(registration(pages.data() + 2 * page, 100, pin_flags::mapped).device_data(),
             pages.data() + 2 * page);
   EXPECT_EQ(kind_at(page + 50), memory_kind::pinned);
+}
+
+TEST_F(Registration, TwoShareAPageAndEitherOutlivesTheOther) {
+  const std::array ranges{std::span(pages.data() + 16, page + 100),
+                          std::span(pages.data() + page + 116, page + 100)};
+  const stream queue;
+  for (const std::size_t kept : {0U, 1U}) {
+    const block gpu({memory_kind::device}, random_bytes(page + 100, kept));
+    std::array both{registration(ranges[0]), registration(ranges[1])};
+    both.at(1 - kept) = {};
+    // Only pinned memory can be captured.
+    capture(queue, [&] { copy_async(gpu.span(), ranges.at(kept), queue).wait(); })();
+    EXPECT_TRUE(same(ranges.at(kept), gpu.contents()));
+  }
 }
 
 TEST_F(Registration, RefusesOtherMemory) {

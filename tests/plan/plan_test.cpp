@@ -3,6 +3,7 @@
 #include "plan/overlap.hpp"
 #include "plan/route.hpp"
 #include "support/support.hpp"
+#include "system/checkpoint.hpp"
 
 #include <algorithm>
 #include <ranges>
@@ -171,6 +172,73 @@ TEST(Clashes, BatchesMatchBruteForce) {
     ASSERT_EQ(static_cast<bool>(refuses([&] { require_no_clash(list); }, {"overlap"})), clash)
         << trial;
   }
+}
+
+TEST(Clashes, ManyInterleavedSlicesMatchBruteForce) {
+  std::mt19937_64 random(5);
+  bytes memory(64 * kib);
+  int clashes = 0;
+  for (int trial = 0; trial < 600; ++trial) {
+    // Columns of a matrix, which start in any row and may run past a row's end.
+    const std::ptrdiff_t row = between(random, 60, 400);
+    copy_list list;
+    std::set<std::ptrdiff_t> read;
+    std::set<std::ptrdiff_t> written;
+    bool clash = false;
+    for (std::ptrdiff_t count = between(random, 5, 14); count > 0; --count) {
+      const auto step = [&] { return row * one_of(random, std::array{1, 1, 2, 3, -2}); };
+      box part{between(random, 40 * row, 44 * row), between(random, 40 * row, 44 * row),
+               rows_of(between(random, 1, 3), {between(random, 2, 16), step(), step()})};
+      if (trial % 3 == 0) {
+        part.form.push({2, 7, 7});
+      }
+      list.add(memory.data(), memory.data(), part);
+      for (const auto& [src, dst] : bytes_moved(part)) {
+        read.insert(src);
+        clash = !written.insert(dst).second || clash;
+      }
+    }
+    clash =
+        clash || std::ranges::any_of(read, [&](std::ptrdiff_t at) { return written.contains(at); });
+    ASSERT_EQ(static_cast<bool>(refuses([&] { require_no_clash(list); }, {"overlap"})), clash)
+        << trial;
+    clashes += clash ? 1 : 0;
+  }
+  EXPECT_GT(clashes, 100);
+  EXPECT_LT(clashes, 500);
+}
+
+/// The slices `cache[:, i]` of a cache with 32 layers, from another such cache.
+copy_list cache_blocks(std::byte* memory, std::ptrdiff_t blocks) {
+  const std::ptrdiff_t layer = blocks * 4;
+  copy_list list;
+  for (std::ptrdiff_t index = 0; index < blocks; ++index) {
+    list.add(memory + 32 * layer, memory, {4 * index, 4 * index, rows_of(4, {32, layer, layer})});
+  }
+  return list;
+}
+
+// Compared in pairs, these would take hours.
+TEST(Clashes, AreFoundAmongEightyThousandInterleavedSlices) {
+  constexpr std::ptrdiff_t blocks = 80'000;
+  bytes memory(64 * blocks * 4);
+  copy_list list = cache_blocks(memory.data(), blocks);
+  EXPECT_NO_THROW(require_no_clash(list));
+  const bytes other(1);
+  list.add({other.data(), &memory[17 * blocks * 4 + 12345], 1});
+  EXPECT_TRUE(refuses([&] { require_no_clash(list); }, {"two destinations overlap"}));
+}
+
+TEST(Clashes, TheSearchCanBeCancelled) {
+  bytes memory(64 * 1000 * 4);
+  const copy_list list = cache_blocks(memory.data(), 1000);
+  const checkpoint interrupt([] { throw error("cancelled"); });
+  const auto search = [&] {
+    for (int round = 0; round < 10'000; ++round) {
+      require_no_clash(list);
+    }
+  };
+  EXPECT_TRUE(refuses<error>(search, {"cancelled"}));
 }
 
 TEST(Route, FollowsTheKindsOfMemory) {

@@ -62,6 +62,13 @@ def test_a_driver_program_cannot_tell(scenario, copies, passed_on):
     assert passed_on is None or f"passed on: {passed_on}" in tally(stats)
 
 
+@on_host
+def test_a_gpu_that_shares_the_page_tables_keeps_its_dense_copies():
+    stats = unnoticed(DRIVER_GUEST, "ordering", env=DRIVER | {"STAND_IN_SHARES_PAGE_TABLES": "1"})
+    assert accelerated(stats) == 0
+    assert tally(stats)["passed on: this GPU copies pageable memory at full speed"] >= 6
+
+
 def test_a_capture_survives_another_threads_copy():
     assert accelerated(unnoticed(DRIVER_GUEST, "captures")) >= 2
 

@@ -143,6 +143,9 @@ std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
   if (!within_bounds(call, up)) {
     return outcome::unusual;
   }
+  if (!call.has_gaps() && gpu.properties(gpu.current_device()).uses_host_page_tables) {
+    return outcome::shared_page_tables;
+  }
   if (!knows_topology()) {
     return outcome::no_engine;
   }

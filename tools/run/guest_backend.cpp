@@ -67,11 +67,16 @@ guest_backend::guest_backend() {
   for (CUdevice gpu = 0; gpu < count; ++gpu) {
     std::array<char, 32> address{};
     FERRY_DRIVER(cuDeviceGetPCIBusId, address.data(), static_cast<int>(address.size()), gpu);
-    int registers = 0;
-    FERRY_DRIVER(cuDeviceGetAttribute, &registers, CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED,
-                 gpu);
-    gpus_.emplace_back().pci_address = address.data();
-    gpus_.back().registers_host_memory = registers != 0;
+    const auto has = [gpu](CUdevice_attribute feature) {
+      int value = 0;
+      FERRY_DRIVER(cuDeviceGetAttribute, &value, feature, gpu);
+      return value != 0;
+    };
+    detail::device_properties& facts = gpus_.emplace_back();
+    facts.pci_address = address.data();
+    facts.registers_host_memory = has(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
+    facts.uses_host_page_tables =
+        has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
   }
   seats_ = std::vector<seat>(gpus_.size() * contexts_per_gpu);
   detail::watch_process();

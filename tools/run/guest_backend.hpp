@@ -72,7 +72,7 @@ class guest_backend final : public detail::backend {
   void* allocate_ordered(std::size_t, cudaStream_t) override { refuse(); }
   void release_ordered(void*, cudaStream_t) override { refuse(); }
   detail::pool_usage ordered_pool_usage(int) override { refuse(); }
-  void trim_ordered_pool(int) override { refuse(); }
+  void trim_ordered_pool(int, std::size_t) override { refuse(); }
   void prefetch(const void*, std::size_t, int, cudaStream_t) override { refuse(); }
   void advise(const void*, std::size_t, advice, int, bool) override { refuse(); }
   int device_of(cudaStream_t) override { refuse(); }

@@ -25,6 +25,7 @@ enum class outcome : unsigned char {
   other_context,
   many_contexts,
   one_cpu,
+  shared_page_tables,
   failed,
   no_engine,
 };
@@ -43,6 +44,7 @@ inline constexpr std::array outcome_names{
     "passed on: a green context, or not the current one",
     "passed on: four other contexts on this GPU are served already",
     "passed on: one CPU cannot beat the driver",
+    "passed on: this GPU copies pageable memory at full speed",
     "passed on: an error, which is the driver's to report",
     "passed on: the engine cannot start, or the process has forked or is exiting",
 };

@@ -148,10 +148,10 @@ class cuda_backend final : public backend {
     return {in_use, reserved};
   }
 
-  void trim_ordered_pool(int device) override {
+  void trim_ordered_pool(int device, std::size_t kept) override {
     if (cudaMemPool_t pool = pool_of(device, false)) {
       const relaxed_capture relaxed;
-      require(cudaMemPoolTrimTo(pool, 0), "cudaMemPoolTrimTo");
+      require(cudaMemPoolTrimTo(pool, kept), "cudaMemPoolTrimTo");
     }
   }
 

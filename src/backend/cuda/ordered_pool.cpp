@@ -1,17 +1,11 @@
 #include "backend/cuda/ordered_pool.hpp"
 
+#include "backend/backend.hpp"
 #include "backend/cuda/call.hpp"
-#include "system/byte_size.hpp"
 
 #include <cstdint>
 
 namespace ferry::detail {
-namespace {
-
-// What a pool keeps across a synchronization.
-constexpr std::uint64_t pool_retention = gib;
-
-}  // namespace
 
 cudaMemPool_t create_ordered_pool(int device) {
   const relaxed_capture relaxed;

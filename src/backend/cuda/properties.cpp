@@ -45,6 +45,7 @@ device_properties query_properties(int device) {
       .maps_host_memory = all.canMapHostMemory != 0,
       .registers_host_memory = attribute(cudaDevAttrHostRegisterSupported) != 0,
       .registers_read_only = attribute(cudaDevAttrHostRegisterReadOnlySupported) != 0,
+      .uses_host_page_tables = attribute(cudaDevAttrPageableMemoryAccessUsesHostPageTables) != 0,
       .has_pools = attribute(cudaDevAttrMemoryPoolsSupported) != 0,
       .has_managed_memory = all.managedMemory != 0,
       .has_concurrent_managed_access = all.concurrentManagedAccess != 0,

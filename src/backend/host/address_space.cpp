@@ -4,11 +4,17 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <utility>
+
 namespace ferry::detail {
 
 void* address_space::allocate(memory_kind kind, int device, std::size_t bytes, bool ordered) {
   const std::scoped_lock lock(mutex_);
-  if (bytes > device_capacity - (kind == memory_kind::device ? count_bytes(device, false) : 0)) {
+  device_usage& usage = usage_[device];
+  const std::size_t taken =
+      std::min(device_capacity, usage.allocated + (ordered ? 0 : usage.cached));
+  if (bytes > device_capacity - (kind == memory_kind::device ? taken : 0)) {
     throw_status(cudaErrorMemoryAllocation, "ferry: host back end");
   }
   allocation made{.kind = kind, .device = device, .bytes = bytes, .ordered = ordered};
@@ -16,6 +22,9 @@ void* address_space::allocate(memory_kind kind, int device, std::size_t bytes, b
   if (kind == memory_kind::device) {
     mprotect(made.addresses.data(), made.addresses.size(), PROT_NONE);
     made.contents = page_mapping(bytes);
+    usage.allocated += bytes;
+    usage.ordered += ordered ? bytes : 0;
+    usage.cached -= ordered ? std::min(bytes, usage.cached) : 0;
   }
   std::byte* data = made.addresses.data();
   allocations_.emplace(data, std::move(made));
@@ -39,6 +48,33 @@ void address_space::forget_device(int device) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(allocations_,
                 [device](const auto& entry) { return entry.second.device == device; });
+  usage_[device] = {};
+}
+
+void address_space::move_to_cache(void* data) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = allocations_.find(static_cast<const std::byte*>(data));
+  if (found != allocations_.end() && std::exchange(found->second.ordered, false)) {
+    usage_[found->second.device].ordered -= found->second.bytes;
+    usage_[found->second.device].cached += found->second.bytes;
+  }
+}
+
+void address_space::trim_cache(int device, std::size_t kept) {
+  const std::scoped_lock lock(mutex_);
+  usage_[device].cached = std::min(usage_[device].cached, kept);
+}
+
+void address_space::set_hidden(void* data, bool hidden) {
+  const std::scoped_lock lock(mutex_);
+  allocations_.at(static_cast<const std::byte*>(data)).hidden = hidden;
+}
+
+bool address_space::is_hidden(const void* address) const {
+  const std::scoped_lock lock(mutex_);
+  const auto* byte = static_cast<const std::byte*>(address);
+  const auto found = meeting(byte, byte + 1);
+  return found != allocations_.end() && found->second.hidden;
 }
 
 pointer_info address_space::locate(const void* address) const {
@@ -54,7 +90,12 @@ pointer_info address_space::locate(const void* address) const {
 
 std::size_t address_space::bytes_on(int device, bool ordered_only) const {
   const std::scoped_lock lock(mutex_);
-  return count_bytes(device, ordered_only);
+  return ordered_only ? usage_[device].ordered : usage_[device].allocated;
+}
+
+std::size_t address_space::cached_on(int device) const {
+  const std::scoped_lock lock(mutex_);
+  return usage_[device].cached;
 }
 
 std::byte* address_space::reveal(const piece& part, side which, int accessor) const {
@@ -89,21 +130,14 @@ address_space::table::const_iterator address_space::meeting(const std::byte* beg
   return after != allocations_.end() && after->first < end ? after : allocations_.end();
 }
 
-std::size_t address_space::count_bytes(int device, bool ordered_only) const {
-  std::size_t bytes = 0;
-  for (const auto& [begin, held] : allocations_) {
-    const bool counts = held.kind == memory_kind::device && held.device == device &&
-                        (held.ordered || !ordered_only);
-    bytes += counts ? held.bytes : 0;
-  }
-  return bytes;
-}
-
 void address_space::erase(void* data, bool registration) {
   const std::scoped_lock lock(mutex_);
   const auto found = allocations_.find(static_cast<const std::byte*>(data));
   if (found == allocations_.end() || (found->second.addresses.data() == nullptr) != registration) {
     throw_status(cudaErrorInvalidValue, "ferry: host back end");
+  }
+  if (const allocation& held = found->second; held.kind == memory_kind::device) {
+    usage_[held.device].allocated -= held.bytes;
   }
   allocations_.erase(found);
 }

@@ -19,9 +19,17 @@ class address_space {
   void register_host(void* data, std::size_t bytes, int device, bool read_only);
   void unregister_host(void* data);
   void forget_device(int device);
+  /// As in CUDA, a block counts as cached from the call that queues its release until a trim.
+  void move_to_cache(void* data);
+  void trim_cache(int device, std::size_t kept);
+
+  /// An allocation that a graph makes is `hidden` from the driver's queries until the graph runs.
+  void set_hidden(void* data, bool hidden);
+  [[nodiscard]] bool is_hidden(const void* address) const;
 
   [[nodiscard]] pointer_info locate(const void* address) const;
   [[nodiscard]] std::size_t bytes_on(int device, bool ordered_only) const;
+  [[nodiscard]] std::size_t cached_on(int device) const;
 
   /// Who touches the memory: DMA, or else a kernel of that device.
   static constexpr int dma = -1;
@@ -38,20 +46,27 @@ class address_space {
     std::size_t bytes = 0;
     bool ordered = false;
     bool read_only = false;
+    bool hidden = false;
     /// Empty for a registration.
     page_mapping addresses = {};
     /// Of device memory.
     page_mapping contents = {};
   };
+  struct device_usage {
+    std::size_t allocated = 0;
+    /// The part of `allocated` that came from the pool.
+    std::size_t ordered = 0;
+    std::size_t cached = 0;
+  };
   using table = std::map<const std::byte*, allocation>;
 
   /// The first allocation that meets [begin, end).
   [[nodiscard]] table::const_iterator meeting(const std::byte* begin, const std::byte* end) const;
-  [[nodiscard]] std::size_t count_bytes(int device, bool ordered_only) const;
   void erase(void* data, bool registration);
 
   mutable std::mutex mutex_;
   table allocations_;
+  mutable std::map<int, device_usage> usage_;
 };
 
 }  // namespace ferry::detail

@@ -87,7 +87,9 @@ void host_backend::reset_device() {
 
 std::size_t host_backend::free_device_bytes() {
   faults_.check("free_device_bytes");
-  return address_space::device_capacity - memory_.bytes_on(selected(), false);
+  return address_space::device_capacity -
+         std::min(address_space::device_capacity,
+                  memory_.bytes_on(selected(), false) + memory_.cached_on(selected()));
 }
 
 void* host_backend::allocate(memory_kind kind, std::size_t bytes, pin_flags /*flags*/) {
@@ -103,22 +105,32 @@ void host_backend::release(memory_kind /*kind*/, void* data) {
 
 void* host_backend::allocate_ordered(std::size_t bytes, cudaStream_t stream) {
   faults_.check("allocate_ordered");
-  static_cast<void>(queue_of(stream));
-  return memory_.allocate(memory_kind::device, selected(), bytes, true);
+  const bool in_graph = queue_of(stream)->capturing();
+  void* data = memory_.allocate(memory_kind::device, selected(), bytes, true);
+  if (in_graph) {
+    memory_.set_hidden(data, true);
+    enqueue(stream, [this, data] { memory_.set_hidden(data, false); });
+  }
+  return data;
 }
 
 void host_backend::release_ordered(void* data, cudaStream_t stream) {
   faults_.check("release_ordered");
+  static_cast<void>(queue_of(stream));
+  memory_.move_to_cache(data);
   enqueue(stream, [this, data] { memory_.release(data); });
 }
 
 pool_usage host_backend::ordered_pool_usage(int device) {
   faults_.check("ordered_pool_usage");
   const std::size_t bytes = memory_.bytes_on(device, true);
-  return {bytes, bytes};
+  return {bytes, bytes + memory_.cached_on(device)};
 }
 
-void host_backend::trim_ordered_pool(int /*device*/) { faults_.check("trim_ordered_pool"); }
+void host_backend::trim_ordered_pool(int device, std::size_t kept) {
+  faults_.check("trim_ordered_pool");
+  memory_.trim_cache(device, kept - std::min(kept, memory_.bytes_on(device, true)));
+}
 
 void host_backend::register_host(void* data, std::size_t bytes, pin_flags flags) {
   faults_.check("register_host");
@@ -132,7 +144,7 @@ void host_backend::unregister_host(void* data) {
 
 pointer_info host_backend::locate(const void* address) {
   faults_.check("locate");
-  return memory_.locate(address);
+  return memory_.is_hidden(address) ? pointer_info() : memory_.locate(address);
 }
 
 void host_backend::require_managed(const void* data, std::size_t bytes, int device) const {

@@ -34,7 +34,7 @@ class host_backend final : public backend {
   void* allocate_ordered(std::size_t bytes, cudaStream_t stream) override;
   void release_ordered(void* data, cudaStream_t stream) override;
   pool_usage ordered_pool_usage(int device) override;
-  void trim_ordered_pool(int device) override;
+  void trim_ordered_pool(int device, std::size_t kept) override;
   void register_host(void* data, std::size_t bytes, pin_flags flags) override;
   void unregister_host(void* data) override;
   pointer_info locate(const void* address) override;
@@ -92,6 +92,13 @@ class host_backend final : public backend {
 
   /// Acts as a driver from before CUDA 12.5, which cannot record a whole device.
   void imitate_old_driver(bool old) noexcept { old_driver_ = old; }
+
+  /// Acts as Grace Hopper does, where the GPU reads pageable memory through the host's page tables.
+  void imitate_shared_page_tables(bool shared) noexcept {
+    for (device_properties& each : properties_) {
+      each.uses_host_page_tables = shared;
+    }
+  }
 
   /// Hides the second device, as ferry has a shorter path where there is only one.
   void imitate_one_device(bool one) noexcept { visible_devices_ = one ? 1 : devices; }

@@ -1,6 +1,7 @@
 #include "backend/host/work_queue.hpp"
 
 #include "backend/status.hpp"
+#include "system/float_mode.hpp"
 
 #include <thread>
 #include <utility>
@@ -62,6 +63,7 @@ bool work_queue::capturing() const {
 }
 
 void work_queue::serve() {
+  const default_float_mode as_on_a_gpu;
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
