@@ -226,6 +226,20 @@ def loaded() -> list[Framework]:
     return [for_like(module, FERRY) for name in names if (module := sys.modules.get(name))]
 
 
+def is_capturing() -> bool:
+    """Whether a framework is capturing a graph. CUDA can say so only of a stream that is named."""
+    devices = range(_core.device_count())
+    streams = {each.current_stream(device) for each in loaded() for device in devices}
+    # Other threads do not have this stream as their current one.
+    graphs = sys.modules.get("torch.cuda.graphs")
+    if graphs is not None and graphs.graph.default_capture_stream is not None:
+        streams.add(_places.handle_of(graphs.graph.default_capture_stream))
+    return any(map(_core.is_capturing, streams - {_places.LEGACY_STREAM}))
+
+
+_core.set_capture_probe(is_capturing)
+
+
 def for_like(like: Any, default: Framework) -> Framework:
     """The framework that `like=` names, by its module."""
     if like is None:

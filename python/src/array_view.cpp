@@ -1,9 +1,11 @@
 #include "array_view.hpp"
 
+#include "deferred_release.hpp"
 #include "gil.hpp"
 #include "memory/locator.hpp"
 #include "plan/dtypes.hpp"
 #include "plan/extents.hpp"
+#include "system/process.hpp"
 
 #include <ferry/error.hpp>
 
@@ -92,6 +94,7 @@ std::optional<array_view> view_of_buffer(nb::handle object) {
 array_view new_array(memory_kind kind, dtype type, const extents& shape,
                      std::optional<int> device) {
   const std::size_t bytes = detail::bytes_of(shape, size_of(type));
+  release_deferred();
   std::shared_ptr<array_memory> memory;
   without_gil([&] {
     if (kind == memory_kind::pageable) {
@@ -100,7 +103,7 @@ array_view new_array(memory_kind kind, dtype type, const extents& shape,
     }
     const int home = device ? *device : current_device().get();
     const detail::device_scope scope(home);
-    memory = std::make_shared<array_memory>(kind, bytes, home);
+    memory.reset(new array_memory(kind, bytes, home), release_or_defer);
   });
   return {.side = detail::dense_side(memory->bytes.data(), type, shape), .memory = memory};
 }
@@ -120,7 +123,8 @@ void hand_out(const array_view& array, std::optional<std::uintptr_t> stream) {
   memory.exported = true;
   memory.bytes.expose();
   const event_set pending = memory.pending;
-  if (pending.empty() || stream == ~std::uintptr_t{0}) {
+  // A forked child cannot wait for its parent's copies.
+  if (pending.empty() || detail::in_forked_child() || stream == ~std::uintptr_t{0}) {
     return;
   }
   without_gil([&] {

@@ -1,5 +1,6 @@
 #include "call.hpp"
 
+#include "deferred_release.hpp"
 #include "gil.hpp"
 #include "io/save.hpp"
 #include "memory/fence.hpp"
@@ -112,6 +113,7 @@ call::call(std::uintptr_t stream, std::optional<int> device, bool stream_named)
       stream_(stream_at(stream)),
       device_(device ? *device : detail::active_backend().device_of(stream_)) {
   detail::require_device(device_);
+  release_deferred();
 }
 
 std::uintptr_t call::stream() const noexcept { return reinterpret_cast<std::uintptr_t>(stream_); }

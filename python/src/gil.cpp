@@ -57,17 +57,27 @@ void without_gil(const std::function<void()>& work) {
   }
 }
 
-void report_progress(nb::handle function, std::size_t done, std::size_t total) {
-  std::exception_ptr failure;
+void with_gil(const std::function<void()>& work) {
+  // It is false from the start of finalisation on.
+  if (Py_IsInitialized() == 0) {
+    return;
+  }
   or_sleep_at_exit([&] {
     const PyGILState_STATE before = PyGILState_Ensure();
+    work();
+    PyGILState_Release(before);
+  });
+}
+
+void report_progress(nb::handle function, std::size_t done, std::size_t total) {
+  std::exception_ptr failure;
+  with_gil([&] {
     PyObject* result = PyObject_CallFunction(function.ptr(), "nn", static_cast<Py_ssize_t>(done),
                                              static_cast<Py_ssize_t>(total));
     if (result == nullptr) {
       failure = std::make_exception_ptr(nb::python_error());
     }
     Py_XDECREF(result);
-    PyGILState_Release(before);
   });
   if (failure) {
     std::rethrow_exception(failure);

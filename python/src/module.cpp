@@ -1,5 +1,6 @@
 // The private module ferry._core. _core.pyi describes it, and the package checks its arguments.
 #include "call.hpp"
+#include "deferred_release.hpp"
 #include "dlpack.hpp"
 #include "gil.hpp"
 #include "io/formats.hpp"
@@ -186,8 +187,16 @@ void bind_devices(nb::module_& core) {
   core.def("set_device", [](int device) { detail::active_backend().set_device(device); });
   core.def("is_simulated",
            [] { return detail::active_backend().kind() == detail::backend_kind::host; });
-  core.def("trim", [] { without_gil(trim); });
+  core.def("is_capturing", [](std::uintptr_t stream) {
+    return detail::active_backend().is_capturing(stream_at(stream));
+  });
+  core.def("set_capture_probe", set_capture_probe);
+  core.def("trim", [] {
+    release_deferred();
+    without_gil(trim);
+  });
   core.def("stats", [] {
+    release_deferred();
     pool_stats now;
     without_gil([&] { now = stats(); });
     return std::tuple(now.pinned_in_use, now.pinned_cached, now.pinned_staging, now.pinned_limit,
