@@ -1,5 +1,6 @@
 #include "io/formats.hpp"
 
+#include "io/model_folder.hpp"
 #include "io/npy.hpp"
 #include "io/safetensors.hpp"
 #include "io/shards.hpp"
@@ -52,8 +53,14 @@ file_format recognise(const input_file& source) {
 
 file_contents read_contents(const std::filesystem::path& path, std::string_view variant) {
   std::error_code ignored;
-  const auto source = std::make_shared<const input_file>(
-      std::filesystem::is_directory(path, ignored) ? model_in(path, variant) : path);
+  const bool is_folder = std::filesystem::is_directory(path, ignored);
+  const auto source =
+      std::make_shared<const input_file>(is_folder ? model_in(path, variant) : path);
+  if (!is_folder && !variant.empty()) {
+    refuse_file(path,
+                "it is a file, and a variant chooses among the files of a folder; name the "
+                "folder, or ask for no variant");
+  }
   switch (recognise(*source)) {
     case file_format::npy: return read_npy(source);
     case file_format::safetensors: return read_safetensors(source);

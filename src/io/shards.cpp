@@ -38,16 +38,14 @@ weight_map read_weight_map(const input_file& index) {
   return shards;
 }
 
-/// Only the name is judged. The file may be a link to anywhere, as in a Hugging Face cache.
-void require_inside_folder(const input_file& index, const std::string& name) {
-  const fs::path shard = name;
-  if (name.empty() || name.find('\0') != std::string::npos || shard.is_absolute() ||
-      std::ranges::find(shard, "..") != shard.end()) {
-    refuse_file(index.path(),
-                fmt::format("it names the shard {}, which is outside its folder; move the shard "
-                            "beside the index",
-                            quoted_excerpt(name)));
+std::set<std::string> shards_of(const input_file& index, const weight_map& shard_of) {
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : shard_of) {
+    if (shards.insert(shard).second) {
+      require_inside_folder(index, shard);
+    }
   }
+  return shards;
 }
 
 file_contents read_shard(const input_file& index, const std::string& name) {
@@ -73,75 +71,37 @@ bool has_suffix(const fs::path& path, std::string_view suffix) {
   return name.ends_with(suffix);
 }
 
-fs::path model_in(const fs::path& folder, std::string_view variant) {
-  const std::string infix = variant.empty() ? "" : fmt::format(".{}", variant);
-  std::set<fs::path> indexes;
-  std::set<fs::path> files;
-  std::error_code failure;
-  for (const fs::directory_entry& each : fs::directory_iterator(folder, failure)) {
-    // macOS leaves a hidden twin of each file on foreign disks.
-    if (each.path().filename().string().starts_with('.')) {
-      continue;
-    }
-    if (has_suffix(each, ".safetensors.index" + infix + ".json")) {
-      indexes.insert(each);
-    } else if (has_suffix(each, infix + ".safetensors")) {
-      files.insert(each);
-    }
+void require_inside_folder(const input_file& source, const std::string& name) {
+  const fs::path named = name;
+  if (name.empty() || name.find('\0') != std::string::npos || named.is_absolute() ||
+      std::ranges::find(named, "..") != named.end()) {
+    refuse_file(source.path(),
+                fmt::format("it names the file {}, which is outside its folder; move that file "
+                            "beside it",
+                            quoted_excerpt(name)));
   }
-  if (failure) {
-    throw file_error(
-        failure, fmt::format("ferry: cannot read '{}': {}", folder.string(), failure.message()));
-  }
-  const std::set<fs::path>& found = indexes.empty() ? files : indexes;
-  if (found.empty()) {
-    refuse_file(folder, "this folder has no .safetensors or .safetensors.index.json file");
-  }
-  const std::string first = found.begin()->filename();
-  if (found.size() > 1) {
-    refuse_file(
-        folder,
-        fmt::format("this folder has {} {}, such as '{}'; name the one to read", found.size(),
-                    indexes.empty() ? "safetensors files and no index" : "indexes", first));
-  }
-  // Shards are named as model-00001-of-00003.safetensors is.
-  if (indexes.empty() && first.find("-of-0") != std::string::npos &&
-      first.find("-of-00001.") == std::string::npos) {
-    refuse_file(folder, fmt::format("'{}' is one shard of a model whose index and other shards are "
-                                    "missing; download them",
-                                    first));
-  }
-  return *found.begin();
+}
+
+std::set<std::string> shard_names(const input_file& index) {
+  return shards_of(index, read_weight_map(index));
 }
 
 file_contents read_shards(const input_file& index) {
   const weight_map shard_of = read_weight_map(index);
-  std::set<std::string> shards;
-  for (const auto& [tensor, shard] : shard_of) {
-    if (shards.insert(shard).second) {
-      require_inside_folder(index, shard);
-    }
-  }
   file_contents model;
-  std::set<std::string> found;
-  for (const std::string& shard : shards) {
+  std::map<std::string, std::size_t> position_of;
+  // transformers and diffusers take only the shards' names from an index. They read the shards in
+  // the order of those names, so a tensor that several hold comes from the last.
+  for (const std::string& shard : shards_of(index, shard_of)) {
     file_contents part = read_shard(index, shard);
     model.metadata.merge(part.metadata);
     for (stored_array& each : part.arrays) {
-      if (const auto listed = shard_of.find(each.info.name);
-          listed != shard_of.end() && listed->second != shard) {
-        continue;
-      }
-      if (!found.insert(each.info.name).second) {
-        refuse_file(index.path(),
-                    fmt::format("two shards hold {}, and it does not say which counts",
-                                quoted_excerpt(each.info.name)));
-      }
-      model.arrays.push_back(std::move(each));
+      const auto [entry, is_new] = position_of.emplace(each.info.name, model.arrays.size());
+      (is_new ? model.arrays.emplace_back() : model.arrays[entry->second]) = std::move(each);
     }
   }
   for (const auto& [tensor, shard] : shard_of) {
-    if (!found.contains(tensor)) {
+    if (!position_of.contains(tensor)) {
       refuse_file(index.path(),
                   fmt::format("its shard {} lacks tensor {}; they are from different models",
                               quoted_excerpt(shard), quoted_excerpt(tensor)));

@@ -1,0 +1,306 @@
+#include "io/model_folder.hpp"
+
+#include "io/json_walk.hpp"
+#include "io/shards.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <fnmatch.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+namespace ferry::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// How the two libraries begin the names of their files.
+constexpr std::string_view transformers_stem = "model";
+constexpr std::string_view diffusers_stem = "diffusion_pytorch_model";
+constexpr std::string_view safetensors_extension = ".safetensors";
+
+/// The files that share a stem and a variant. Saving to the same folder twice can leave both a
+/// single file and an index.
+struct weight_set {
+  std::string stem;
+  std::string variant;
+  fs::path single_file;
+  fs::path index;
+};
+
+struct folder_listing {
+  std::vector<weight_set> sets;
+  std::vector<std::string> shards;
+  /// The subfolders with safetensors files, such as the parts of a diffusers pipeline.
+  std::vector<std::string> subfolders;
+};
+
+bool matches(const std::string& name, const char* pattern) {
+  return fnmatch(pattern, name.c_str(), FNM_CASEFOLD) == 0;
+}
+
+/// In order, and without hidden files: macOS leaves a hidden twin of each file on foreign disks.
+std::set<std::string> names_in(const fs::path& folder, std::error_code& failure) {
+  std::set<std::string> names;
+  for (const fs::directory_entry& each : fs::directory_iterator(folder, failure)) {
+    if (std::string name = each.path().filename(); !name.starts_with('.')) {
+      names.insert(std::move(name));
+    }
+  }
+  return names;
+}
+
+struct weight_name {
+  std::string stem;
+  std::string variant;
+
+  auto operator<=>(const weight_name&) const = default;
+};
+
+/// Reads STEM.safetensors and STEM.VARIANT.safetensors. Other names have dots too, such as
+/// llama-3.1.safetensors, so those have a variant only if it is the one that was asked for.
+weight_name parse_file_name(std::string name, std::string_view asked) {
+  name.resize(name.size() - safetensors_extension.size());
+  for (const std::string_view stem : {transformers_stem, diffusers_stem}) {
+    if (name.starts_with(fmt::format("{}.", stem))) {
+      return {std::string(stem), name.substr(stem.size() + 1)};
+    }
+  }
+  if (!asked.empty() && name.ends_with(fmt::format(".{}", asked))) {
+    return {name.substr(0, name.size() - asked.size() - 1), std::string(asked)};
+  }
+  return {name, ""};
+}
+
+/// Reads STEM.safetensors.index.json, STEM.safetensors.index.VARIANT.json, and the form that older
+/// releases of diffusers wrote, STEM.safetensors.VARIANT.index.json.
+std::optional<weight_name> parse_index_name(const std::string& name, std::string_view asked) {
+  constexpr std::string_view plain_ending = ".index.json";
+  if (has_suffix(name, ".safetensors.index.json")) {
+    return parse_file_name(name.substr(0, name.size() - plain_ending.size()), asked);
+  }
+  const std::size_t stem_size = name.rfind(".safetensors.");
+  if (stem_size == std::string::npos) {
+    return std::nullopt;
+  }
+  const std::string ending = name.substr(stem_size + safetensors_extension.size());
+  const bool current_form = matches(ending, ".index.?*.json");
+  if (!current_form && !matches(ending, ".?*.index.json")) {
+    return std::nullopt;
+  }
+  return weight_name{name.substr(0, stem_size),
+                     ending.substr(current_form ? std::string_view(".index.").size() : 1,
+                                   ending.size() - plain_ending.size() - 1)};
+}
+
+folder_listing list_folder(const fs::path& folder, std::string_view asked) {
+  std::error_code failure;
+  const std::set<std::string> names = names_in(folder, failure);
+  if (failure) {
+    throw file_error(
+        failure, fmt::format("ferry: cannot read '{}': {}", folder.string(), failure.message()));
+  }
+  folder_listing found;
+  std::map<weight_name, weight_set> sets;
+  for (const std::string& name : names) {
+    if (std::error_code ignored; fs::is_directory(folder / name, ignored)) {
+      if (std::ranges::any_of(names_in(folder / name, ignored), [](const std::string& inner) {
+            return has_suffix(inner, safetensors_extension);
+          })) {
+        found.subfolders.push_back(name);
+      }
+    } else if (const std::optional<weight_name> indexed = parse_index_name(name, asked)) {
+      // Where an index is there in both forms, diffusers reads the current one.
+      if (fs::path& index = sets[*indexed].index;
+          index.empty() || !has_suffix(name, "index.json")) {
+        index = folder / name;
+      }
+    } else if (matches(name, "*-of-0*.safetensors") && !matches(name, "*-of-00001.*")) {
+      found.shards.push_back(name);
+    } else if (has_suffix(name, safetensors_extension)) {
+      sets[parse_file_name(name, asked)].single_file = folder / name;
+    }
+  }
+  for (const auto& [name, files] : sets) {
+    found.sets.push_back({name.stem, name.variant, files.single_file, files.index});
+  }
+  return found;
+}
+
+struct model_config {
+  bool from_diffusers = false;
+  /// The `transformers_weights` entry, which overrides the usual file names.
+  std::string weights_file;
+};
+
+/// The text is parsed only if it has the rare entry that needs it. Python writes some configs with
+/// `Infinity`, which is not JSON, and that must not keep the weights from loading.
+model_config read_config(const fs::path& path) {
+  if (std::error_code ignored;
+      !fs::is_regular_file(path, ignored) || access(path.c_str(), R_OK) != 0) {
+    return {};
+  }
+  const input_file file(path);
+  const std::string text = file.text(0, std::min(file.size(), most_header_bytes), "it");
+  model_config config;
+  config.from_diffusers = text.find("\"_diffusers_version\"") != std::string::npos;
+  if (text.find("\"transformers_weights\"") != std::string::npos) {
+    walk_json(file, text, [&](auto keys, const json_value& value) {
+      if (keys.size() == 1 && keys[0] == "transformers_weights" && !value.text.empty()) {
+        config.weights_file = value.text;
+        require_inside_folder(file, config.weights_file);
+      }
+    });
+  }
+  return config;
+}
+
+/// Whether to read the index of a set that has a single file too.
+bool prefers_index(const weight_set& set) {
+  std::set<std::string> shards;
+  try {
+    shards = shard_names(input_file(set.index));
+  } catch (const file_error&) {
+    // transformers never opens an index that lies beside a single file, so it may be damaged.
+    return set.stem != transformers_stem;
+  }
+  const auto present = [&](const std::string& shard) {
+    std::error_code ignored;
+    return fs::exists(set.index.parent_path() / shard, ignored);
+  };
+  if (set.stem == transformers_stem) {
+    // transformers takes the single file. If that is merely one of several shards, the index gives
+    // the same tensors and the rest too.
+    return shards.size() > 1 && shards.contains(set.single_file.filename()) &&
+           std::ranges::all_of(shards, present);
+  }
+  // diffusers takes the index. One with no shard left is a leftover from an earlier save.
+  return std::ranges::any_of(shards, present);
+}
+
+fs::path file_to_read(const weight_set& set) {
+  return set.single_file.empty() || (!set.index.empty() && prefers_index(set)) ? set.index
+                                                                               : set.single_file;
+}
+
+template <class Predicate>
+std::vector<weight_set> sets_where(std::vector<weight_set> sets, Predicate keep) {
+  std::erase_if(sets, std::not_fn(keep));
+  return sets;
+}
+
+std::string quoted_list(const std::set<std::string>& names) {
+  constexpr std::size_t most_shown = 8;
+  std::vector<std::string> shown;
+  std::ranges::transform(names, std::back_inserter(shown), quoted_excerpt);
+  if (shown.size() > most_shown) {
+    shown.resize(most_shown);
+    shown.emplace_back("...");
+  }
+  return fmt::format("{}", fmt::join(shown, ", "));
+}
+
+[[noreturn]] void refuse_several(const fs::path& folder, const std::vector<weight_set>& sets,
+                                 std::string_view what) {
+  std::set<std::string> names;
+  for (const weight_set& each : sets) {
+    names.insert((each.index.empty() ? each.single_file : each.index).filename());
+  }
+  refuse_file(folder, fmt::format("this folder has {} {} ({}); name the one to read", sets.size(),
+                                  what, quoted_list(names)));
+}
+
+std::set<std::string> variants_of(const std::vector<weight_set>& sets) {
+  std::set<std::string> variants;
+  for (const weight_set& each : sets) {
+    variants.insert(each.variant);
+  }
+  variants.erase("");
+  return variants;
+}
+
+[[noreturn]] void refuse_as_modelless(const fs::path& folder, const folder_listing& found,
+                                      std::string_view variant) {
+  if (!variant.empty() && !found.sets.empty()) {
+    const std::set<std::string> variants = variants_of(found.sets);
+    refuse_file(folder, fmt::format("this folder has no variant {}; {}", quoted_excerpt(variant),
+                                    variants.empty() ? "it has no variants, so ask for none"
+                                                     : "it has " + quoted_list(variants)));
+  }
+  if (!found.shards.empty()) {
+    refuse_file(folder, fmt::format("this folder has the shard {} and no index; download the "
+                                    "index, and check whether other shards are missing",
+                                    quoted_excerpt(found.shards.front())));
+  }
+  if (!found.subfolders.empty()) {
+    refuse_file(folder,
+                fmt::format("its safetensors files are all in subfolders ({}), as those of a "
+                            "pipeline are; name one of these",
+                            quoted_list({found.subfolders.begin(), found.subfolders.end()})));
+  }
+  refuse_file(folder, "this folder has no .safetensors or .safetensors.index.json file");
+}
+
+}  // namespace
+
+fs::path model_in(const fs::path& folder, std::string_view variant) {
+  const folder_listing found = list_folder(folder, variant);
+  const model_config config = read_config(folder / "config.json");
+  if (std::error_code ignored; matches(config.weights_file, "*.safetensors*") &&
+                               fs::exists(folder / config.weights_file, ignored)) {
+    return folder / config.weights_file;
+  }
+
+  // The libraries' own names come first, so adapters, optimizer states and the like are ignored.
+  const auto asked_for =
+      sets_where(found.sets, [&](const weight_set& set) { return set.variant == variant; });
+  for (const std::string_view stem : config.from_diffusers
+                                         ? std::array{diffusers_stem, transformers_stem}
+                                         : std::array{transformers_stem, diffusers_stem}) {
+    if (const auto set = std::ranges::find(asked_for, stem, &weight_set::stem);
+        set != asked_for.end()) {
+      return file_to_read(*set);
+    }
+  }
+
+  // Then an index of any name, since the files beside it are probably its shards.
+  const auto indexed =
+      sets_where(asked_for, [](const weight_set& set) { return !set.index.empty(); });
+  if (indexed.size() > 1) {
+    refuse_several(folder, indexed, "indexes");
+  }
+  if (!indexed.empty()) {
+    return file_to_read(indexed.front());
+  }
+
+  // A model that was downloaded in one variant alone needs no choice.
+  if (const std::set<std::string> variants = variants_of(found.sets);
+      variant.empty() && !variants.empty()) {
+    if (variants.size() > 1) {
+      refuse_file(folder, fmt::format("this folder has the variants {}; choose one with Python's "
+                                      "variant=, or name its file or index",
+                                      quoted_list(variants)));
+    }
+    return model_in(folder, *variants.begin());
+  }
+
+  if (asked_for.size() > 1) {
+    refuse_several(folder, asked_for, "safetensors files and no index");
+  }
+  if (asked_for.empty() || (variant.empty() && !found.shards.empty())) {
+    refuse_as_modelless(folder, found, variant);
+  }
+  return asked_for.front().single_file;
+}
+
+}  // namespace ferry::detail
