@@ -4,12 +4,15 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <linux/limits.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <random>
 #include <system_error>
+#include <vector>
 
 namespace ferry::detail {
 namespace {
@@ -28,6 +31,30 @@ std::filesystem::path follow_links(std::filesystem::path path, bool past_descrip
     path = path.parent_path() / std::filesystem::read_symlink(path, ignored);
   }
   return path;
+}
+
+/// Gives `replacement` the owner, group, mode and access control list of the file at `path`, as far
+/// as this user may. A refusal is no reason to lose the data, and some file systems have no owners.
+void copy_permissions(const std::filesystem::path& path, const struct stat& old, int replacement) {
+  // Only root can give a file away, but its owner can give it to any group that they are in.
+  constexpr auto same_owner = static_cast<uid_t>(-1);
+  const bool kept_group = fchown(replacement, old.st_uid, old.st_gid) == 0 ||
+                          fchown(replacement, same_owner, old.st_gid) == 0;
+  constexpr const char* acl_attribute = "system.posix_acl_access";
+  std::vector<char> acl(XATTR_SIZE_MAX);
+  if (const ssize_t size = getxattr(path.c_str(), acl_attribute, acl.data(), acl.size());
+      size > 0) {
+    fsetxattr(replacement, acl_attribute, acl.data(), static_cast<std::size_t>(size), 0);
+  } else {
+    // The new file may have inherited one from its folder.
+    fremovexattr(replacement, acl_attribute);
+  }
+  mode_t mode = old.st_mode & ALLPERMS;
+  if (!kept_group) {
+    // The file now has this user's group, which must gain nothing that everyone did not have.
+    mode &= ~mode_t{S_IRWXG} | ((mode & S_IRWXO) << 3U);
+  }
+  fchmod(replacement, mode);
 }
 
 }  // namespace
@@ -61,7 +88,7 @@ atomic_file::atomic_file(const std::filesystem::path& path, writes pattern)
     fail(errno);
   }
   if (exists && !temporary_.empty()) {
-    fchmod(file_.get(), existing.st_mode & ALLPERMS);
+    copy_permissions(path, existing, file_.get());
   }
 }
 

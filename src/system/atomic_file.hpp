@@ -10,7 +10,8 @@ namespace ferry::detail {
 
 /// A file that takes its name only once it is whole and on disk, so that a failure or a kill
 /// leaves an earlier one as it was. A symbolic link is followed, and a device or pipe is written
-/// in place. Failures are `file_error`s that name the file.
+/// in place. It takes over the earlier file's owner and permissions, as far as this user may.
+/// Failures are `file_error`s that name the file.
 class atomic_file {
  public:
   enum class writes : unsigned char { in_order, anywhere };
