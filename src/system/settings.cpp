@@ -1,6 +1,7 @@
 #include "system/settings.hpp"
 
 #include "system/byte_size.hpp"
+#include "system/launcher.hpp"
 
 #include <ferry/error.hpp>
 
@@ -17,16 +18,11 @@ namespace {
   throw invalid_argument(fmt::format("{}: '{}' is not valid; use {}", name, value, allowed));
 }
 
-struct leading_number {
+std::optional<int> whole_number(std::string_view text) {
   int value = 0;
-  bool is_all = false;
-};
-
-leading_number read_number(std::string_view text) {
-  leading_number number;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number.value);
-  number.is_all = failure == std::errc() && end == text.data() + text.size();
-  return number;
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const bool valid = failure == std::errc() && end == text.data() + text.size();
+  return valid ? std::optional(value) : std::nullopt;
 }
 
 }  // namespace
@@ -44,11 +40,10 @@ settings read_settings(const environment& lookup) {
     read.backend = text == "cuda" ? backend_kind::cuda : backend_kind::host;
   }
   if (const auto text = get("FERRY_THREADS"); !text.empty()) {
-    const leading_number threads = read_number(text);
-    if (!threads.is_all || threads.value < 1 || threads.value > most_threads) {
+    read.threads = whole_number(text);
+    if (!read.threads || *read.threads < 1 || *read.threads > most_threads) {
       refuse("FERRY_THREADS", text, fmt::format("a whole number from 1 to {}", most_threads));
     }
-    read.threads = threads.value;
   }
   if (const auto text = get("FERRY_PINNED_LIMIT"); !text.empty()) {
     read.pinned_limit = parse_byte_size(text, "FERRY_PINNED_LIMIT");
@@ -59,15 +54,7 @@ settings read_settings(const environment& lookup) {
     }
     read.log = text == "1";
   }
-  // These belong to torchrun, Open MPI, MPICH, MVAPICH and Slurm, so a bad one is passed over.
-  // Slurm writes "4(x2),3"; its first number will do.
-  for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
-                           "MV2_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"}) {
-    if (const int ranks = read_number(get(name)).value; ranks > 0) {
-      read.local_ranks = ranks;
-      break;
-    }
-  }
+  read.local_ranks = read_local_ranks(lookup);
   return read;
 }
 

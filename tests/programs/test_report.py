@@ -203,3 +203,29 @@ def test_a_slurm_rank_checks_its_own_gpu():
     assert read("t5")["machine"]["device"] == 1
     ferry("doctor", "--json", "{rank}", check=False)
     assert [gpu["device"] for gpu in read("0")["gpus"]] == [0, 1]
+
+
+@on_host
+@pytest.mark.parametrize(
+    ("launcher", "devices"),
+    [
+        ({"SLURM_NODEID": "0"}, [0]),
+        ({"SLURM_NODEID": "1"}, [0, 1]),
+        (
+            {
+                "SLURM_NODEID": "1",
+                "RANK": "0",
+                "WORLD_SIZE": "2",
+                "LOCAL_RANK": "0",
+                "LOCAL_SIZE": "2",
+            },
+            [0],
+        ),
+    ],
+    ids=["shared node", "lone rank", "DeepSpeed under srun"],
+)
+def test_the_doctor_deals_the_gpus_among_the_ranks_of_its_own_node(launcher, devices):
+    step = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "3"}
+    step["SLURM_STEP_TASKS_PER_NODE"] = "2,1"
+    ferry("doctor", "--json", "{rank}", env=step | launcher, check=False)
+    assert [gpu["device"] for gpu in read("0").get("gpus", [read("0")["machine"]])] == devices

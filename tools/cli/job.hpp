@@ -1,14 +1,14 @@
 #pragma once
 
+#include "system/launcher.hpp"
+
 #include <optional>
 
 namespace ferry::tools {
 
-/// This process's place in a job of mpirun, srun or torchrun.
-struct job_place {
-  int rank, ranks, local_rank;
-};
+using detail::job_place;
 
+/// This process's place in a job, if a launcher such as mpirun, srun or torchrun started it.
 [[nodiscard]] std::optional<job_place> place_in_job();
 
 /// The GPU that was asked for, or else this rank's own.
