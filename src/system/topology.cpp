@@ -1,6 +1,7 @@
 #include "system/topology.hpp"
 
 #include "system/cgroup.hpp"
+#include "system/openmp.hpp"
 #include "system/settings.hpp"
 
 #include <ferry/error.hpp>
@@ -44,17 +45,41 @@ struct machine {
     if (allowed == nullptr || hwloc_topology_init(&topology) != 0) {
       throw out_of_memory("ferry: no memory to read the machine's topology");
     }
-    // Otherwise hwloc moves the calling thread to every CPU in turn, to run CPUID there.
-    hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    // This component would move the calling thread to every CPU in turn, to run CPUID there.
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
     if (hwloc_topology_load(topology) != 0) {
       hwloc_topology_destroy(topology);
       throw error("ferry: hwloc cannot read the machine's topology; check HWLOC_* variables");
     }
-    // The union over all threads, since OpenMP may have bound the calling one to a single core.
+    // This is the union over all threads, since the calling one may be bound to a single core.
     if (hwloc_get_cpubind(topology, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
       hwloc_bitmap_fill(allowed.get());
     }
-    hwloc_bitmap_and(allowed.get(), allowed.get(), hwloc_topology_get_allowed_cpuset(topology));
+    const hwloc_const_cpuset_t in_cgroup = hwloc_topology_get_allowed_cpuset(topology);
+    if (hwloc_bitmap_isincluded(in_cgroup, allowed.get()) == 0) {
+      allow_openmp_places();
+    }
+    hwloc_bitmap_and(allowed.get(), allowed.get(), in_cgroup);
+  }
+
+  /// With OMP_PROC_BIND, OpenMP binds the main thread to one place as it starts, and later threads
+  /// inherit that. Its places then are the only record of the CPUs that the process began with.
+  void allow_openmp_places() const {
+    const bitmap main_thread = make_bitmap();
+    if (main_thread == nullptr ||
+        hwloc_get_proc_cpubind(topology, getpid(), main_thread.get(), HWLOC_CPUBIND_THREAD) != 0) {
+      return;
+    }
+    const std::vector<cpu_list> places = openmp_places();
+    // Any other mask is the program's own choice, which stands.
+    if (std::ranges::find(places, list_of(main_thread.get())) == places.end()) {
+      return;
+    }
+    for (const cpu_list& place : places) {
+      for (const unsigned cpu : place) {
+        hwloc_bitmap_set(allowed.get(), cpu);
+      }
+    }
   }
 };
 

@@ -10,7 +10,7 @@ namespace ferry::detail {
 struct cpu_census {
   /// The CPUs of the machine, or of the container.
   int machine = 1;
-  /// Those in the process's affinity mask.
+  /// Those in the process's affinity mask, before OpenMP narrowed it.
   int allowed = 1;
   /// The cgroup's quota, in CPUs.
   std::optional<double> quota;
