@@ -1,3 +1,4 @@
+#include "doctor/other_load.hpp"
 #include "doctor/rules.hpp"
 #include "support/support.hpp"
 
@@ -33,7 +34,7 @@ class Doctor : public testing::Test {
   machine_facts machine{.visible_gpus = 1,
                         .expected_gpus = 1,
                         .gpus = {{.name = "H100",
-                                  .link = {{{5, 16}}, {{5, 16}}, 5},
+                                  .link = {{{5, 16}}, {{5, 16}}, 5, 16},
                                   .others = {0, 0},
                                   .allowed_cpus_near = 16,
                                   .pinned_up = 54,
@@ -77,15 +78,22 @@ TEST_F(Doctor, DoesNotCallAGpuHealthyThatItCouldNotMeasure) {
   EXPECT_EQ(findings(), ids{"not-measured"});
 }
 
-TEST_F(Doctor, FindsANarrowLink) {
+TEST_F(Doctor, ANarrowLinkIsSeriousOnlyIfTheSlotIsKnownToBeWider) {
   train({5, 8}, 27);
   EXPECT_EQ(findings(), ids{"link-width!"});
+  gpu.link.slot_width = 8;
+  EXPECT_EQ(findings(), ids{"link-width"});
+  gpu.link.slot_width.reset();
+  EXPECT_EQ(findings(), ids{"link-width"});
+  EXPECT_TRUE(test::mentions(diagnose(machine).findings.front().remedy, {"usual in a cloud"}));
 }
 
-TEST_F(Doctor, AnOldGenerationIsSeriousUnlessTheSlotHasNoMore) {
+TEST_F(Doctor, AnOldGenerationIsSeriousOnlyIfTheSlotIsKnownToBeNewer) {
   train({4, 16}, 26);
   EXPECT_EQ(findings(), ids{"link-generation!"});
   gpu.link.slot_generation = 4;
+  EXPECT_EQ(findings(), ids{"link-generation"});
+  gpu.link.slot_generation.reset();
   EXPECT_EQ(findings(), ids{"link-generation"});
 }
 
@@ -113,6 +121,27 @@ TEST_F(Doctor, OtherLoadExcusesALowRate) {
   gpu.others = {{}, 90};
   gpu.memory_rate = 1000;
   EXPECT_EQ(findings(), (ids{"gpu-memory-slow", "gpu-busy"}));
+}
+
+TEST_F(Doctor, SamplesAgainAfterAnotherProgramHasEnded) {
+  using namespace std::chrono_literals;
+  std::chrono::milliseconds clock{};
+  const auto sample_when = [&](nvml::gpu_load load, std::chrono::milliseconds idle_from) {
+    clock = {};
+    sample_other_load(
+        machine.gpus, [&](int) { return clock < idle_from ? load : nvml::gpu_load{0, 0}; },
+        [&](std::chrono::milliseconds time) { clock += time; });
+  };
+  gpu.pinned_up = 20;
+  sample_when({0, 12}, 2s);
+  EXPECT_EQ(findings(), ids{"link-slow!"});
+  // The load of another container lasts, though it shows no process.
+  sample_when({0, 12}, 1h);
+  EXPECT_EQ(findings(), (ids{"link-slow", "gpu-busy"}));
+  for (const nvml::gpu_load beyond_doubt : {nvml::gpu_load{0, 0}, nvml::gpu_load{1, 90}}) {
+    sample_when(beyond_doubt, 1h);
+    EXPECT_EQ(clock.count(), 0);
+  }
 }
 
 TEST_F(Doctor, FindsFarPlacementOnlyWhereThereAreSeveralNodes) {

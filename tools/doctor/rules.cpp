@@ -1,5 +1,6 @@
 #include "doctor/rules.hpp"
 
+#include "doctor/other_load.hpp"
 #include "results/figures.hpp"
 
 #include <fmt/format.h>
@@ -64,10 +65,7 @@ class gpu_rules {
         {std::move(id), subject_, serious, cost, std::move(evidence), std::move(remedy)});
   }
 
-  [[nodiscard]] bool shared() const {
-    constexpr int idle_percent = 10;
-    return gpu_.others.processes > 0 || gpu_.others.busy_percent > idle_percent;
-  }
+  [[nodiscard]] bool shared() const { return gpu_.others.processes > 0 || looks_busy(gpu_.others); }
 
   void check_load() {
     const auto [processes, busy] = gpu_.others;
@@ -92,18 +90,34 @@ class gpu_rules {
     const pcie_link best = *link_.best;
     const std::string evidence =
         fmt::format("Under load the link is {}, and the GPU has {}.", now.name(), best.name());
+    // A link below the GPU's best is a fault only if its slot is known to allow more. Clouds, for
+    // one, put 16-lane cards in 8-lane slots.
+    const auto find_shortfall = [&](std::string id, double cost, int used,
+                                    std::optional<int> slot_allows, const char* repair,
+                                    const char* upgrade) {
+      const bool faulty = slot_allows > used;
+      const char* slot = faulty        ? " Its slot allows more."
+                         : slot_allows ? " Its slot allows no more."
+                                       : " What its slot allows is unknown.";
+      find(std::move(id), faulty, cost, evidence + slot,
+           faulty        ? repair
+           : slot_allows ? upgrade
+                         : "This is usual in a cloud. On your own machine, look the slot up in the "
+                           "board's manual, and reseat the card if it should allow more.");
+    };
     if (now.width < best.width) {
-      find("link-width", true, 1 - static_cast<double>(now.width) / best.width, evidence,
-           "Reseat the card and its riser, and check that the slot has all its lanes to itself.");
+      find_shortfall(
+          "link-width", 1 - static_cast<double>(now.width) / best.width, now.width,
+          link_.slot_width,
+          "Reseat the card and its riser, and check that the slot has all its lanes to itself.",
+          "Move the card to a wider slot, if the machine has one.");
     }
     if (now.generation < best.generation) {
-      const bool slot_limits = link_.slot_generation == now.generation;
-      find("link-generation", !slot_limits,
-           1 - pcie_link{now.generation, best.width}.raw_rate() / best.raw_rate(),
-           evidence + (slot_limits ? " Its slot allows no more." : ""),
-           slot_limits
-               ? "Move the card to a faster slot, if the machine has one."
-               : "Check the slot's speed in the firmware, and reseat the card and its riser.");
+      find_shortfall("link-generation",
+                     1 - pcie_link{now.generation, best.width}.raw_rate() / best.raw_rate(),
+                     now.generation, link_.slot_generation,
+                     "Check the slot's speed in the firmware, and reseat the card and its riser.",
+                     "Move the card to a faster slot, if the machine has one.");
     }
   }
 

@@ -3,6 +3,7 @@
 #include "backend/backend.hpp"
 #include "bench/movers.hpp"
 #include "bench/prober.hpp"
+#include "doctor/other_load.hpp"
 #include "doctor/rules.hpp"
 #include "machine/machine.hpp"
 #include "results/figures.hpp"
@@ -12,6 +13,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <thread>
 
 namespace ferry::tools {
 namespace {
@@ -62,12 +64,10 @@ void measure_memory(bench_run& run, gpu_facts& gpu) {
   }
 }
 
-/// Comes before any of the doctor's work, and so before it has a context.
 gpu_facts read_gpu(int device) {
   const detail::device_properties& card = active_backend().properties(device);
   return {.device = device,
           .name = card.name,
-          .others = nvml::load_of(card.pci_address),
           .allowed_cpus_near = detail::allowed_cpus_near(card.pci_address)};
 }
 
@@ -121,6 +121,11 @@ void examine(std::span<const int> devices, machine_facts machine, result_file& f
   machine.numa_nodes = detail::numa_nodes().size();
   machine.huge_page_mode = huge_page_mode();
   std::ranges::transform(devices, std::back_inserter(machine.gpus), read_gpu);
+  // This comes before the doctor has a context on any GPU, or it would count itself.
+  sample_other_load(
+      machine.gpus,
+      [](int device) { return nvml::load_of(active_backend().properties(device).pci_address); },
+      [](std::chrono::milliseconds time) { std::this_thread::sleep_for(time); });
   for (gpu_facts& gpu : machine.gpus) {
     bench_run run("doctor", {.device = gpu.device});
     measure_gpu(run, gpu, machine);

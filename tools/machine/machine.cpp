@@ -34,6 +34,15 @@ std::optional<pcie_link> link_in_sysfs(const std::string& address, const std::st
       static_cast<int>(width)};
 }
 
+/// The best link of the port that the device is plugged into. The ports that QEMU and VMware
+/// emulate claim many lanes whatever the real slot has, so they say nothing.
+std::optional<pcie_link> slot_in_sysfs(const std::string& address) {
+  constexpr std::string_view qemu = "0x1b36";
+  constexpr std::string_view vmware = "0x15ad";
+  const std::string vendor = detail::pci_attribute(address, "../vendor");
+  return vendor == qemu || vendor == vmware ? std::nullopt : link_in_sysfs(address, "../max");
+}
+
 }  // namespace
 
 std::string version() {
@@ -59,10 +68,14 @@ std::string driver_version(int device) {
 link_state read_link(int device) {
   const std::string& address = detail::active_backend().properties(device).pci_address;
   link_state state = nvml::link_of(address);
+  const std::optional<pcie_link> slot = slot_in_sysfs(address);
   if (!state.now || !state.best) {
-    const std::optional<pcie_link> port = link_in_sysfs(address, "../max");
     state = {link_in_sysfs(address, "current"), link_in_sysfs(address, "max"),
-             port ? std::optional(port->generation) : std::nullopt};
+             slot ? std::optional(slot->generation) : std::nullopt};
+  }
+  // NVML's widest link is meant to allow for the slot, but in a cloud it is the card's own.
+  if (slot) {
+    state.slot_width = slot->width;
   }
   return state;
 }

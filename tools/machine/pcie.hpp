@@ -22,9 +22,11 @@ struct pcie_link {
 struct link_state {
   /// An idle GPU lowers its generation, so this means something only under load.
   std::optional<pcie_link> now;
-  /// The best of the GPU alone, and the best generation that its slot allows too.
+  /// The best that the GPU can do.
   std::optional<pcie_link> best;
+  /// The best that its slot allows. A virtual machine often hides these.
   std::optional<int> slot_generation;
+  std::optional<int> slot_width = {};
 };
 
 }  // namespace ferry::tools
