@@ -9,14 +9,14 @@ if(NOT DEFINED ENV{CUDACXX})
 endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(every_gpu ON)
-  # The PTX of the oldest serves every later GPU that has no machine code here.
-  set(CMAKE_CUDA_ARCHITECTURES 75 80-real 90)
+  # Only for finding the compiler, whose version then decides the list.
+  set(CMAKE_CUDA_ARCHITECTURES 75)
 endif()
 
 project(ferry VERSION ${version} LANGUAGES CXX CUDA)
 
-if(every_gpu AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
-  list(PREPEND CMAKE_CUDA_ARCHITECTURES 50)
+if(every_gpu)
+  include(cmake/architectures.cmake)
 endif()
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)

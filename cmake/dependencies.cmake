@@ -1,5 +1,5 @@
-# Makes the target ferry_NAME for each dependency: the system's if it has one, and otherwise a
-# fetched one. Their own CMake files are never run, so a parent project's targets and flags are safe.
+# Makes the target ferry_NAME for each dependency: the system's if that is new enough, and otherwise
+# a fetched one. Their own CMake files are never run, so a parent project's targets and flags are safe.
 include(FetchContent)
 
 find_package(CUDAToolkit 12.0 REQUIRED)
@@ -7,22 +7,23 @@ find_package(Threads REQUIRED)
 include(${CMAKE_CURRENT_LIST_DIR}/ferry-toolkit.cmake)
 
 # Sets `source` to the folder with its files.
-function(ferry_fetch name)
-  message(STATUS "ferry: ${name} is not installed, so it is fetched")
+function(ferry_fetch name oldest)
+  message(STATUS "ferry: ${name} ${oldest} or later is not installed, so it is fetched")
   FetchContent_Declare(ferry_${name} ${ARGN} SOURCE_SUBDIR no-cmake-here)
   FetchContent_MakeAvailable(ferry_${name})
   set(source ${ferry_${name}_SOURCE_DIR} PARENT_SCOPE)
 endfunction()
 
 function(ferry_dependency name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PACKAGE;TARGET;GITHUB;TAG;SOURCE" "INCLUDE")
-  find_package(${arg_PACKAGE} QUIET)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PACKAGE;OLDEST;TARGET;GITHUB;TAG;SOURCE" "INCLUDE")
+  find_package(${arg_PACKAGE} ${arg_OLDEST} CONFIG QUIET)
   if(TARGET ${arg_TARGET})
     add_library(ferry_${name} INTERFACE IMPORTED)
     target_link_libraries(ferry_${name} INTERFACE ${arg_TARGET})
     return()
   endif()
-  ferry_fetch(${name} GIT_REPOSITORY https://github.com/${arg_GITHUB}.git GIT_TAG ${arg_TAG} GIT_SHALLOW ON)
+  ferry_fetch(${name} ${arg_OLDEST}
+              GIT_REPOSITORY https://github.com/${arg_GITHUB}.git GIT_TAG ${arg_TAG} GIT_SHALLOW ON)
   list(TRANSFORM arg_INCLUDE PREPEND ${source}/)
   if(arg_SOURCE)
     add_library(ferry_${name} STATIC EXCLUDE_FROM_ALL ${source}/${arg_SOURCE})
@@ -34,15 +35,17 @@ function(ferry_dependency name)
   endif()
 endfunction()
 
-ferry_dependency(fmt PACKAGE fmt TARGET fmt::fmt GITHUB fmtlib/fmt TAG 9.1.0
+ferry_dependency(fmt PACKAGE fmt OLDEST 8.1 TARGET fmt::fmt GITHUB fmtlib/fmt TAG 9.1.0
                  INCLUDE include SOURCE src/format.cc)
-ferry_dependency(json PACKAGE nlohmann_json TARGET nlohmann_json::nlohmann_json
+ferry_dependency(json PACKAGE nlohmann_json OLDEST 3.10.5 TARGET nlohmann_json::nlohmann_json
                  GITHUB nlohmann/json TAG v3.11.2 INCLUDE include)
 if(FERRY_BUILD_TOOLS)
-  ferry_dependency(cli11 PACKAGE CLI11 TARGET CLI11::CLI11 GITHUB CLIUtils/CLI11 TAG v2.1.2 INCLUDE include)
+  ferry_dependency(cli11 PACKAGE CLI11 OLDEST 2.1.2 TARGET CLI11::CLI11
+                   GITHUB CLIUtils/CLI11 TAG v2.1.2 INCLUDE include)
 endif()
 if(FERRY_BUILD_TESTS)
-  ferry_dependency(gtest PACKAGE GTest TARGET GTest::gtest GITHUB google/googletest TAG release-1.12.1
+  ferry_dependency(gtest PACKAGE GTest OLDEST 1.12.1 TARGET GTest::gtest
+                   GITHUB google/googletest TAG release-1.12.1
                    INCLUDE googletest/include googletest SOURCE googletest/src/gtest-all.cc)
 endif()
 if(FERRY_BUILD_PYTHON)
@@ -53,13 +56,20 @@ find_path(HWLOC_INCLUDE_DIR hwloc.h)
 find_library(HWLOC_LIBRARY hwloc)
 # Debian keeps this one header in a folder for each architecture.
 find_path(HWLOC_CONFIG_INCLUDE_DIR hwloc/autogen/config.h)
+set(hwloc_oldest 2.4)
+set(hwloc_version 0)
+if(HWLOC_CONFIG_INCLUDE_DIR)
+  file(STRINGS ${HWLOC_CONFIG_INCLUDE_DIR}/hwloc/autogen/config.h line REGEX "define HWLOC_VERSION ")
+  string(REGEX MATCH "[0-9.]+" hwloc_version "${line}")
+endif()
 add_library(ferry_hwloc INTERFACE IMPORTED)
-if(HWLOC_INCLUDE_DIR AND HWLOC_LIBRARY AND HWLOC_CONFIG_INCLUDE_DIR)
+if(HWLOC_INCLUDE_DIR AND HWLOC_LIBRARY AND hwloc_version VERSION_GREATER_EQUAL hwloc_oldest)
   target_include_directories(ferry_hwloc INTERFACE ${HWLOC_INCLUDE_DIR} ${HWLOC_CONFIG_INCLUDE_DIR})
   target_link_libraries(ferry_hwloc INTERFACE ${HWLOC_LIBRARY})
 else()
   include(ExternalProject)
-  ferry_fetch(hwloc URL https://download.open-mpi.org/release/hwloc/v2.9/hwloc-2.9.0.tar.bz2
+  ferry_fetch(hwloc ${hwloc_oldest}
+              URL https://download.open-mpi.org/release/hwloc/v2.9/hwloc-2.9.0.tar.bz2
               URL_HASH SHA256=2070e963596a2421b9af8eca43bdec113ee1107aaf7ccb475d4d3767a8856887)
   set(built ${PROJECT_BINARY_DIR}/hwloc)
   ExternalProject_Add(ferry_hwloc_build SOURCE_DIR ${source} BINARY_DIR ${built}

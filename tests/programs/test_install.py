@@ -1,6 +1,7 @@
 """The installed prefix, after a move, from other projects and from the docs' own code."""
 
 import importlib.util
+import os
 import pathlib
 import re
 import shutil
@@ -83,6 +84,72 @@ def test_the_docs_python_runs(block):
     assert compile(block, "docs", "exec")
 
 
+def configure_ferry(*options):
+    """Returns what CMake printed. It builds nothing."""
+    compilers = [
+        f"-DCMAKE_{name}_COMPILER={cached(f'CMAKE_{name}_COMPILER')}" for name in ["CXX", "CUDA"]
+    ]
+    return run(
+        "env", "-u", "CUDAARCHS", "cmake", "-S", SOURCE, "-B", "build", *compilers, *options
+    ).stdout
+
+
+@on_host
+def test_a_default_build_has_machine_code_for_every_gpu_of_its_toolkit():
+    configure_ferry()
+    commands = pathlib.Path("build/compile_commands.json").read_text()
+    built = {int(number) for number in re.findall(r"\bsm_(\d+)", commands)}
+    known = re.findall(r"sm_(\d+)", run(cached("CMAKE_CUDA_COMPILER"), "--list-gpu-code").stdout)
+    assert "90" in known
+    only_in_jetsons = {101, 110}
+    for gpu in set(map(int, known)) - only_in_jetsons:
+        assert any(code // 10 == gpu // 10 and code <= gpu for code in built), gpu
+
+
+@on_host
+@pytest.mark.parametrize("too_old", [False, True])
+def test_a_library_is_fetched_only_if_it_is_older_than_the_docs_say(too_old):
+    page = (SOURCE / "docs/installation.md").read_text()
+    oldest = dict(re.findall(r"^\| ([\w-]+) \| (\d[\d.]+) \|", page, re.M))
+    packages = {
+        "fmt": ("fmt", "fmt::fmt"),
+        "nlohmann-json": ("nlohmann_json", "nlohmann_json::nlohmann_json"),
+        "CLI11": ("CLI11", "CLI11::CLI11"),
+        "GoogleTest": ("GTest", "GTest::gtest"),
+    }
+    assert oldest.keys() == {*packages, "hwloc"}
+    # One folder stands in for both the system's libraries and the fetched ones.
+    root = pathlib.Path("root").resolve()
+    files = {"src/format.cc": "", "googletest/src/gtest-all.cc": "", "include/hwloc.h": ""}
+    for library, version in oldest.items():
+        *first, last = version.split(".")
+        installed = ".".join([*first, str(int(last) - too_old)])
+        if library == "hwloc":
+            files["include/hwloc/autogen/config.h"] = f'#define HWLOC_VERSION "{installed}"\n'
+            continue
+        package, target = packages[library]
+        config = f"lib/cmake/{package}/{package}Config"
+        files[f"{config}.cmake"] = f"add_library({target} INTERFACE IMPORTED)\n"
+        files[f"{config}Version.cmake"] = (
+            f"set(PACKAGE_VERSION {installed})\n"
+            "if(PACKAGE_VERSION VERSION_GREATER_EQUAL PACKAGE_FIND_VERSION)\n"
+            "  set(PACKAGE_VERSION_COMPATIBLE TRUE)\n"
+            "endif()\n"
+        )
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    names = ["cli11", "fmt", "gtest", "hwloc", "json"]
+    printed = configure_ferry(
+        f"-DCMAKE_FIND_ROOT_PATH={root}",
+        f"-DCMAKE_PREFIX_PATH={root}",
+        "-DCMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY",
+        f"-DHWLOC_LIBRARY={root}/libhwloc.so",
+        *(f"-DFETCHCONTENT_SOURCE_DIR_FERRY_{name.upper()}={root}" for name in names),
+    )
+    assert sorted(re.findall(r"ferry: (\w+) .* fetched", printed)) == (names if too_old else [])
+
+
 @on_host
 def test_the_docs_links_lead_somewhere():
     for page in PAGES:
@@ -99,3 +166,28 @@ def test_only_what_the_headers_declare_is_exported():
         path = re.fullmatch(r"(?:[\w ]+ for )?ferry::([\w:~]+).*", name)
         assert path, name
         assert all(re.search(rf"{part}\b", declared) for part in path[1].split("::")), name
+
+
+WORKERS_CPUS = """
+import os, pathlib, {modules}, numpy
+torch.get_num_threads()  # LLVM's OpenMP binds the thread on first use, and GNU's on loading.
+assert len(os.sched_getaffinity(0)) == 1
+ferry.to_device(numpy.ones(1 << 24))
+for task in pathlib.Path("/proc/self/task").iterdir():
+    if (task / "comm").read_text() == "ferry-worker\\n":
+        print(*sorted(os.sched_getaffinity(int(task.name))), sep=",")
+"""
+
+
+@on_host
+@pytest.mark.parametrize("modules", ["torch, ferry", "ferry, torch"])
+def test_openmp_binding_in_pytorch_leaves_ferry_the_cpus_it_was_started_with(modules, needs):
+    needs(importlib.util.find_spec("torch"), "PyTorch")
+    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
+    needs(len(cpus) > 1, "two CPUs")
+    env = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "FERRY_THREADS": "2"}
+    # OpenBLAS's threads start before the binding, and their masks would give the answer away.
+    env |= {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": str(BUILD / "python")}
+    program = [sys.executable, "-c", WORKERS_CPUS.format(modules=modules)]
+    for allowed in [",".join(cpus), cpus[-1]]:
+        assert run("taskset", "-c", allowed, *program, env=env).stdout.split() == [allowed]

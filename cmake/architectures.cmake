@@ -1,0 +1,18 @@
+# The default CMAKE_CUDA_ARCHITECTURES: machine code for every family of GPUs that the toolkit knows.
+# PTX alone is not enough, since a driver that is older than the toolkit refuses to compile it.
+# Code for X.0 also runs on X.1 and later, so one entry serves a family. PTX is for GPUs to come.
+set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+  list(PREPEND CMAKE_CUDA_ARCHITECTURES 50-real 60-real 70-real)
+endif()
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+endif()
+
+# Jetson's GPUs, Orin and Thor, need code of their own.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  list(APPEND CMAKE_CUDA_ARCHITECTURES 87-real)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 110-real)
+  endif()
+endif()
