@@ -125,8 +125,9 @@ class entry_collector {
     contents_.arrays.push_back({info, source_, data_start_ + begin});
   }
 
-  /// The format counts values of less than a byte, and ferry the elements that pack them: along
-  /// the last axis where they divide it, and otherwise along one axis for all.
+  /// For types of less than a byte, the format's shape counts values, and ferry's counts the
+  /// elements that pack them. The last axis shrinks if it holds whole elements; otherwise the
+  /// tensor is flattened.
   [[nodiscard]] tensor_info packed(tensor_info info, const entry& tensor) const {
     const int lanes = tensor.type->lanes;
     if (lanes == 1) {
@@ -142,7 +143,8 @@ class entry_collector {
     return info;
   }
 
-  /// The format allows neither, and a gap is how a file that was mangled as text shows itself.
+  /// The format allows neither gaps nor overlaps. A gap often means that the file was transferred
+  /// as text, which changed its line ends.
   void require_no_gap_or_overlap() const {
     std::ptrdiff_t end = data_start_;
     std::string_view before;

@@ -26,7 +26,7 @@ namespace fs = std::filesystem;
   throw error(fmt::format("ferry: cannot {}: {}", what, std::strerror(errno)));
 }
 
-/// Those that stop a job are left out, so that this process stops with it.
+/// Every signal but those of job control, which must stop ferry along with the command.
 sigset_t forwarded_signals() {
   sigset_t signals;
   sigfillset(&signals);
@@ -50,8 +50,9 @@ void release_descriptors() {
   }
 }
 
-/// Started in this process's place as a job's leader, a command that makes a group of its own, as
-/// `timeout` does, would have stayed in the job.
+/// Some commands, such as `timeout`, move to a process group of their own. Without ferry such a
+/// command would lead the shell's job and so stay in its group. When ferry is the leader instead,
+/// it sends the group's signals on to the command's new group.
 void forward_from_group(pid_t child, int number) {
   if (getpgrp() == getpid() && getpgid(child) == child) {
     killpg(child, number);
@@ -67,7 +68,7 @@ int wait_forwarding(pid_t child, command_line command, const sigset_t& signals) 
     if (number <= 0 || number == SIGCHLD) {
       continue;
     }
-    if (group.saw(signal)) {
+    if (group.also_received(signal)) {
       forward_from_group(child, number);
     } else {
       kill(child, number);
@@ -88,7 +89,7 @@ std::optional<fs::path> own_library(const char* name) {
   return std::nullopt;
 }
 
-int become(command_line command, const variables& added) {
+int exec_command(command_line command, const variables& added) {
   for (const auto& [name, value] : added) {
     setenv(name.c_str(), value.c_str(), 1);
   }
@@ -99,10 +100,10 @@ int become(command_line command, const variables& added) {
   return missing ? 127 : 126;
 }
 
-int ending::pass_on() const {
+int command_result::propagate() const {
   if (WIFSIGNALED(status)) {
     static_cast<void>(std::fflush(nullptr));
-    // The command's core file is the one to keep.
+    // ferry's own core file would overwrite the command's.
     const rlimit none{};
     setrlimit(RLIMIT_CORE, &none);
     sigset_t only;
@@ -116,7 +117,7 @@ int ending::pass_on() const {
   return WEXITSTATUS(status);
 }
 
-ending supervise(command_line command, const variables& added, bool keep_descriptors) {
+command_result supervise(command_line command, const variables& added, bool keep_descriptors) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {
     fail("make a pipe");
@@ -128,11 +129,11 @@ ending supervise(command_line command, const variables& added, bool keep_descrip
   const auto on_child = std::signal(SIGCHLD, SIG_DFL);
   const pid_t child = fork();
   if (child == 0) {
-    // SIGKILL cannot be forwarded.
+    // ferry cannot forward SIGKILL, so the kernel is asked to kill the command when ferry dies.
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     static_cast<void>(std::signal(SIGCHLD, on_child));
     sigprocmask(SIG_SETMASK, &mask, nullptr);
-    const auto status = static_cast<unsigned char>(become(command, added));
+    const auto status = static_cast<unsigned char>(exec_command(command, added));
     _exit(write(ends[1], &status, 1) == 1 ? status : exit_failure);
   }
   if (child < 0) {
@@ -145,7 +146,8 @@ ending supervise(command_line command, const variables& added, bool keep_descrip
     release_descriptors();
   }
   const int status = wait_forwarding(child, command, signals);
-  // One that came with the command's end must not cut the summary short.
+  // Discard pending signals, such as the Ctrl-C that ended the command. They would kill ferry
+  // before it has printed its summary.
   for (constexpr timespec now{}; sigtimedwait(&signals, nullptr, &now) > 0;) {
   }
   sigprocmask(SIG_SETMASK, &mask, nullptr);

@@ -16,23 +16,24 @@ using variables = std::vector<std::pair<std::string, std::string>>;
 /// One of the libraries that are installed with the command, if it is there.
 [[nodiscard]] std::optional<std::filesystem::path> own_library(const char* name);
 
-/// Replaces this process. It returns only on failure, with a message and a shell's status.
-[[nodiscard]] int become(command_line command, const variables& added);
+/// Replaces this process with the command. If that fails, it prints why and returns the status that
+/// a shell would: 127 or 126.
+[[nodiscard]] int exec_command(command_line command, const variables& added);
 
-struct ending {
+struct command_result {
   /// As `waitpid` gives it.
   int status;
   bool started;
 
-  /// Dies of the command's signal, or returns its exit status.
-  [[nodiscard]] int pass_on() const;
+  /// Ends ferry as the command ended: raises the signal that killed it, or returns its exit status.
+  [[nodiscard]] int propagate() const;
 };
 
-/// Waits for the command, and forwards the signals that are sent to this process meanwhile. Call
-/// it before this process has threads. Unless told to keep them, it lets go of every descriptor but
-/// standard error, so that others see the command close its own.
-[[nodiscard]] ending supervise(command_line command, const variables& added,
-                               bool keep_descriptors = false);
+/// Starts the command and waits for it, forwarding the signals that are sent to ferry meanwhile.
+/// Call it before this process has threads. Unless `keep_descriptors` is set, ferry gives up every
+/// descriptor but standard error, so that a pipe's reader sees the end when the command closes it.
+[[nodiscard]] command_result supervise(command_line command, const variables& added,
+                                       bool keep_descriptors = false);
 
 /// Removed with its contents on destruction.
 class temporary_folder {

@@ -20,7 +20,7 @@ class usage_error : public error {
   using error::error;
 };
 
-/// Runs `check`, whose refusal of an argument is a usage error.
+/// Runs `check`, and turns its `invalid_argument` into a `usage_error`.
 template <class Check>
 auto as_usage(Check&& check) {
   try {

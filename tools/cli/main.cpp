@@ -16,7 +16,7 @@ namespace {
 
 using action = std::function<int()>;
 
-/// An empty text would otherwise count as no option at all.
+/// Adds an option that keeps an empty value. CLI11's own would treat that as no option at all.
 void add_text(CLI::App& command, const char* name, std::optional<std::string>& value,
               const char* type, const char* help) {
   command
@@ -97,7 +97,7 @@ action add_compare(CLI::App& command, compare_arguments& arguments) {
 }
 
 /// How many words are ferry's own. Those after them are the command of `run` or `trace`.
-int own_words(int count, char** words) {
+int own_argument_count(int count, char** words) {
   if (count < 2 || (words[1] != std::string_view("run") && words[1] != std::string_view("trace"))) {
     return count;
   }
@@ -115,7 +115,7 @@ int run(int count, char** words) {
   app.set_version_flag("--version", "ferry " + version());
   app.require_subcommand(0, 1);
 
-  const int own = own_words(count, words);
+  const int own = own_argument_count(count, words);
   const auto user_command = [=] {
     command_line command =
         words + own + (own < count && words[own] == std::string_view("--") ? 1 : 0);
@@ -172,7 +172,7 @@ int run(int count, char** words) {
   } catch (const CLI::ParseError& failure) {
     return app.exit(failure) == 0 ? 0 : exit_usage;
   }
-  // The doctor wants CUDA's own reason, and no CPU's figures.
+  // Without a GPU the other commands use the host back end. The doctor must report why CUDA failed.
   if (!app.got_subcommand("doctor")) {
     detail::allow_host_fallback();
   }

@@ -20,7 +20,7 @@
 namespace ferry::tools {
 namespace {
 
-/// Every visible one, or a rank's share of them.
+/// The GPU that was asked for, or else every visible GPU; in a job, this rank's share of them.
 std::vector<int> devices_to_examine(std::optional<int> asked) {
   std::vector<int> devices{chosen_device(asked)};
   const int step = place_in_job() ? detail::current_settings().local_ranks : 1;
@@ -44,7 +44,8 @@ void print_notices() {
   }
 }
 
-/// One of many is skipped where the machine has no room for it.
+/// Under `bench all`, a suite that runs out of memory or disk is skipped, so that the others still
+/// run.
 void run_suite(const suite& chosen, const bench_options& options, result_file& file) {
   const bool one_of_many = options.brief;
   const stopwatch watch;
@@ -99,7 +100,7 @@ int bench_command(bench_arguments arguments) {
       run_suite(each, options, file);
     }
   }
-  // Again, now that the link is awake.
+  // An idle GPU slows its PCIe link down, so read the link again after the work.
   file.machine = identify(options.device);
   write_outputs(paths, file);
   if (const auto wrong = std::ranges::find_if(file.results, &row::wrong);

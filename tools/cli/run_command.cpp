@@ -18,7 +18,7 @@ std::string appended(const char* variable, const std::string& value) {
   return before == nullptr || *before == '\0' ? value : before + (":" + value);
 }
 
-variables preloading() {
+variables preload_variables() {
   const std::optional<std::filesystem::path> library = own_library(preload_library);
   if (!library) {
     throw error(
@@ -30,9 +30,10 @@ variables preloading() {
         fmt::format("ferry run: '{}' cannot be preloaded; move ferry to a path without a colon",
                     library->string()));
   }
-  // LD_PRELOAD is split at spaces too, and the library path is not.
+  // The loader splits LD_PRELOAD at spaces, so a library whose path has one is preloaded by name
+  // and found through LD_LIBRARY_PATH.
   const bool by_name = library->native().find(' ') != std::string::npos;
-  // Last, so that the libraries already there still see every call.
+  // ferry's library goes last, so that libraries that are already preloaded still see every call.
   variables added{{"LD_PRELOAD", appended("LD_PRELOAD", by_name ? preload_library : *library)},
                   // AddressSanitizer would refuse to start behind any preloaded library.
                   {"ASAN_OPTIONS", appended("ASAN_OPTIONS", "verify_asan_link_order=0")}};
@@ -57,12 +58,12 @@ void print_tally(const std::filesystem::path& path) {
                               : "the command's copies\n" + format_table(rows));
 }
 
-ending run_and_count(command_line command, variables added) {
+command_result run_and_count(command_line command, variables added) {
   const temporary_folder folder;
   const std::filesystem::path path = folder.path() / "tally";
   write_text(path, std::string(sizeof(tally), '\0'));
   added.emplace_back(tally_variable, path);
-  const ending ended = supervise(command, added);
+  const command_result ended = supervise(command, added);
   if (ended.started) {
     print_tally(path);
   }
@@ -72,9 +73,10 @@ ending run_and_count(command_line command, variables added) {
 }  // namespace
 
 int run_command(command_line command, bool stats) {
-  // Inside the program, a bad setting could only make ferry stand aside.
+  // Report a bad FERRY_ variable now. Inside the program it would only turn the acceleration off.
   static_cast<void>(detail::current_settings());
-  return stats ? run_and_count(command, preloading()).pass_on() : become(command, preloading());
+  return stats ? run_and_count(command, preload_variables()).propagate()
+               : exec_command(command, preload_variables());
 }
 
 }  // namespace ferry::tools

@@ -15,22 +15,23 @@ namespace {
 
 constexpr pid_t nobody = -1;
 
-/// Or `pkill ferry` would look like a signal to the group. The command's words stay, since a
+/// Renames the helper. Otherwise `pkill ferry` would hit both it and ferry, which looks like a
+/// signal to the group, and the command would never get it. The command's words stay, since a
 /// `pkill -f` that matches them usually reaches the command too.
-void drop_ferrys_name(command_line command) {
+void rename_helper(command_line command) {
   prctl(PR_SET_NAME, "signal-witness");
   std::fill(program_invocation_name, command[0], ' ');
 }
 
-[[noreturn]] void answer(int line) {
-  for (int number = 0; read(line, &number, sizeof number) > 0;) {
+[[noreturn]] void serve_queries(int socket_end) {
+  for (int number = 0; read(socket_end, &number, sizeof number) > 0;) {
     sigset_t asked;
     sigemptyset(&asked);
     sigaddset(&asked, number);
     constexpr timespec delivery{0, 20'000'000};
     siginfo_t got{};
     const pid_t sender = sigtimedwait(&asked, &got, &delivery) == number ? got.si_pid : nobody;
-    send(line, &sender, sizeof sender, MSG_NOSIGNAL);
+    send(socket_end, &sender, sizeof sender, MSG_NOSIGNAL);
   }
   _exit(0);
 }
@@ -42,13 +43,13 @@ signal_witness::signal_witness(command_line command) {
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return;
   }
-  line_ = detail::descriptor(ends[0]);
+  socket_ = detail::descriptor(ends[0]);
   const detail::descriptor theirs(ends[1]);
   process_ = fork();
   if (process_ == 0) {
     close(ends[0]);
-    drop_ferrys_name(command);
-    answer(theirs.get());
+    rename_helper(command);
+    serve_queries(theirs.get());
   }
 }
 
@@ -59,19 +60,20 @@ signal_witness::~signal_witness() {
   }
 }
 
-bool signal_witness::saw(const siginfo_t& signal) const {
-  // One from another sender came to the witness alone, at some earlier time.
+bool signal_witness::also_received(const siginfo_t& signal) const {
+  // The senders must match: an earlier signal that was sent to the helper alone may still be
+  // pending.
   return sender_of(signal.si_signo) == signal.si_pid;
 }
 
 pid_t signal_witness::sender_of(int number) const {
-  if (process_ < 0 || send(line_.get(), &number, sizeof number, MSG_NOSIGNAL) <= 0) {
+  if (process_ < 0 || send(socket_.get(), &number, sizeof number, MSG_NOSIGNAL) <= 0) {
     return nobody;
   }
-  // The group may have been stopped, and only this process told to go on. The witness then names
-  // this process as the sender of its SIGCONT, which matches no other.
+  // If the group was stopped and only ferry was continued, the helper cannot reply until we
+  // continue it too. That SIGCONT has ferry as its sender, so it is never mistaken for the group's.
   constexpr int patience_ms = 50;
-  for (pollfd reply{line_.get(), POLLIN, 0}; poll(&reply, 1, patience_ms) == 0;) {
+  for (pollfd reply{socket_.get(), POLLIN, 0}; poll(&reply, 1, patience_ms) == 0;) {
     siginfo_t stopped{};
     if (waitid(P_PID, static_cast<id_t>(process_), &stopped, WSTOPPED | WNOHANG) == 0 &&
         stopped.si_pid != 0) {
@@ -79,7 +81,7 @@ pid_t signal_witness::sender_of(int number) const {
     }
   }
   pid_t sender = nobody;
-  return read(line_.get(), &sender, sizeof sender) > 0 ? sender : nobody;
+  return read(socket_.get(), &sender, sizeof sender) > 0 ? sender : nobody;
 }
 
 }  // namespace ferry::tools

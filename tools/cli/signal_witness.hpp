@@ -9,22 +9,25 @@
 
 namespace ferry::tools {
 
-/// A signal does not say whether it was sent to the whole group, and so has reached the command
-/// already. This second process in the group knows: it has the signal too.
+/// A helper process that finds out whether a signal was sent to the whole process group or only to
+/// ferry, so that the command gets it exactly once. The signal itself does not say. The helper is
+/// in the same group and blocks its signals, so one that was sent to the group is pending there
+/// too.
 class signal_witness {
  public:
-  /// `command` lies within this process's own arguments. The signals to ask about must be blocked.
+  /// Starts the helper. `command` must point into this process's own `argv`, and the signals to ask
+  /// about must already be blocked.
   explicit signal_witness(command_line command);
   signal_witness(const signal_witness&) = delete;
   signal_witness& operator=(const signal_witness&) = delete;
   ~signal_witness();
 
-  [[nodiscard]] bool saw(const siginfo_t& signal) const;
+  [[nodiscard]] bool also_received(const siginfo_t& signal) const;
 
  private:
   [[nodiscard]] pid_t sender_of(int number) const;
 
-  detail::descriptor line_;
+  detail::descriptor socket_;
   pid_t process_ = -1;
 };
 

@@ -23,7 +23,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* injection_variable = "CUDA_INJECTION64_PATH";
 
-/// In a toolkit, or in NVIDIA's wheel beside ferry's. For programs that bring none of their own.
+/// Finds CUPTI in a CUDA toolkit, or in NVIDIA's wheel beside ferry's, for programs that do not
+/// bring their own.
 std::optional<fs::path> find_cupti(const fs::path& own_folder) {
   std::vector<fs::path> roots;
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
@@ -44,8 +45,9 @@ std::optional<fs::path> find_cupti(const fs::path& own_folder) {
   return std::nullopt;
 }
 
-/// What makes CUDA load the tracer. Nothing if `run` gets a reason why it cannot.
-variables injecting(const fs::path& recordings, traced_run& run) {
+/// The variables that make CUDA load the tracer. If it cannot be loaded, there are none, and the
+/// reason is noted in `run`.
+variables injection_variables(const fs::path& recordings, traced_run& run) {
   const std::optional<fs::path> library = own_library(trace_library);
   if (const char* other = std::getenv(injection_variable); other != nullptr && *other != '\0') {
     run.problem = fmt::format("Nothing was traced: another profiler is attached, through {}.",
@@ -106,15 +108,16 @@ void report(traced_run run, const std::optional<std::string>& json) {
   }
 }
 
-/// Sets `ended` as soon as the command has.
-void trace(command_line command, const trace_arguments& paths, ending& ended) {
+/// Sets `ended` as soon as the command has ended, so that the caller has it even if writing the
+/// results then throws.
+void trace(command_line command, const trace_arguments& paths, command_result& ended) {
   traced_run run;
   for (command_line word = command; *word != nullptr; ++word) {
     (run.command += word == command ? "" : " ") += *word;
   }
   {
     const temporary_folder recordings;
-    variables added = injecting(recordings.path(), run);
+    variables added = injection_variables(recordings.path(), run);
     const bool cupti_found = !added.empty() && added.back().first == cupti_variable;
     if (paths.timeline) {
       added.emplace_back(timeline_variable, "1");
@@ -145,17 +148,17 @@ int trace_command(command_line command, const trace_arguments& arguments) {
   const trace_arguments paths{path_of_this_rank(arguments.json),
                               path_of_this_rank(arguments.timeline)};
   require_outputs(std::array{paths.json, paths.timeline});
-  ending ended{};
+  command_result ended{};
   try {
     trace(command, paths, ended);
   } catch (const std::exception& failure) {
-    // The command's own failure matters more.
+    // If the command failed too, its status is the one to return.
     if (!ended.started || ended.status == 0) {
       throw;
     }
     fmt::print(stderr, "{}\n", failure.what());
   }
-  return ended.pass_on();
+  return ended.propagate();
 }
 
 }  // namespace ferry::tools

@@ -11,7 +11,7 @@ namespace ferry::tools {
 struct copy_side {
   std::byte* data = nullptr;
   std::size_t pitch = 0;
-  /// What the caller says that it is.
+  /// The kind of memory that the caller declared, which may differ from what it is.
   CUmemorytype type = CU_MEMORYTYPE_UNIFIED;
 };
 

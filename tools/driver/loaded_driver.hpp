@@ -9,17 +9,18 @@
 
 namespace ferry::tools {
 
-/// Null unless the program has loaded it.
+/// The CUDA driver library, or null if the program has not loaded it.
 inline void* loaded_driver() noexcept { return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); }
 
-/// Null without that driver.
+/// A function of the driver, or null if the program has not loaded the driver.
 inline void* find_in_driver(const char* name) noexcept {
   void* library = loaded_driver();
   return library == nullptr ? nullptr : dlsym(library, name);
 }
 
-/// Looks a symbol up until it is found, with no lock, since the caller may hold the loader's. A
-/// miss is never stored: it could replace what another thread has just found.
+/// Caches the result of `look_up` in `symbol`. It takes no lock, since the caller may hold the
+/// dynamic loader's. A failed look-up is never stored: it could overwrite what another thread has
+/// just found.
 void* remembered(std::atomic<void*>& symbol, const auto& look_up) noexcept {
   void* found = symbol;
   if (found == nullptr) {
@@ -31,7 +32,7 @@ void* remembered(std::atomic<void*>& symbol, const auto& look_up) noexcept {
   return found;
 }
 
-/// Nothing if the driver will not say.
+/// Asks the driver what kind of memory `address` is in. Empty if the query fails.
 inline std::optional<detail::pointer_info> locate_in_driver(const void* address) noexcept {
   static constinit std::atomic<void*> query = nullptr;
   detail::pointer_info found;

@@ -6,7 +6,7 @@
 
 namespace ferry::tools {
 
-/// What ferry's copies take on `gpu`, by rising size.
+/// Times ferry's own copies on `gpu`, from the smallest size up, to estimate what they would save.
 [[nodiscard]] std::vector<row> calibrate(int gpu);
 
 }  // namespace ferry::tools

@@ -32,23 +32,23 @@ class timeline {
 
   void add(const recording& process, const std::vector<std::string>& sites) {
     std::string text;
-    name_lane(text, "process_name", process.process, 0, string_of(process.program));
+    name_track(text, "process_name", process.process, 0, string_of(process.program));
     std::vector<std::string> quoted_sites;
     std::ranges::transform(sites, std::back_inserter(quoted_sites), json_string);
     std::set<std::uint32_t> streams;
     for (const event& each : process.events) {
       const bool on_gpu = each.is == event::kind::gpu_copy;
-      // Past every thread's number.
-      const std::uint32_t lane = on_gpu ? (1U << 30U) + each.lane : each.lane;
-      if (on_gpu && streams.insert(each.lane).second) {
-        name_lane(text, "thread_name", process.process, lane,
-                  fmt::format("GPU stream {}", each.lane));
+      // Streams are shown as threads, with numbers beyond those of any real thread.
+      const std::uint32_t track = on_gpu ? (1U << 30U) + each.track : each.track;
+      if (on_gpu && streams.insert(each.track).second) {
+        name_track(text, "thread_name", process.process, track,
+                   fmt::format("GPU stream {}", each.track));
       }
       const recording::group_key& key = process.groups.items.at(each.group).key;
       text += fmt::format(
           R"(,{{"ph":"X","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},"name":"{}","args":{{"bytes":{}{}}}}})"
           "\n",
-          process.process, lane,
+          process.process, track,
           static_cast<double>(each.begin - std::min(each.begin, origin_)) / 1e3,
           static_cast<double>(each.end - each.begin) / 1e3, name_of(each, key), each.bytes,
           on_gpu ? "" : ",\"site\":" + quoted_sites.at(key.site));
@@ -75,11 +75,11 @@ class timeline {
                              name_in(memory_names, key.host_memory));
   }
 
-  static void name_lane(std::string& text, const char* what, std::int64_t process,
-                        std::uint32_t lane, const std::string& name) {
+  static void name_track(std::string& text, const char* what, std::int64_t process,
+                         std::uint32_t track, const std::string& name) {
     text += fmt::format(R"(,{{"ph":"M","pid":{},"tid":{},"name":"{}","args":{{"name":{}}}}})"
                         "\n",
-                        process, lane, what, json_string(name));
+                        process, track, what, json_string(name));
   }
 
   void write(std::string_view text) { file_.append(std::as_bytes(std::span(text))); }
@@ -104,7 +104,7 @@ call_group describe(const recording::group& totals, const std::string& site) {
                    .repeats = totals.repeats,
                    .unused_bytes = totals.unused_bytes};
   if (totals.gpu_count > 0) {
-    // The records that did not arrive are taken to be like those that did.
+    // CUPTI may drop some of the GPU's records, so the total is estimated from those that arrived.
     const double per_record =
         static_cast<double>(totals.gpu_nanoseconds) / 1e9 / static_cast<double>(totals.gpu_count);
     calls.gpu_seconds = per_record * static_cast<double>(std::max(totals.count, totals.gpu_count));

@@ -7,7 +7,8 @@
 
 namespace ferry::tools {
 
-/// Only this major version has the records that ferry was built for.
+/// CUPTI's records differ between major versions, so only the one that ferry was built with will
+/// do.
 inline std::string cupti_name() { return "libcupti.so." + std::to_string(CUDA_VERSION / 1000); }
 
 /// The one that the process has, or one on the library path, or else `fallback`. Null if none

@@ -136,7 +136,8 @@ class ledger {
       saving = saving_of(calls, copying, calls.untouched ? "untouched" : "dense", each);
       charge(pageable, calls, copying, saving);
     }
-    // What would still hold the caller after that, so that no second is saved twice.
+    // An asynchronous copy of pageable memory blocks its caller. Count only the time that remains
+    // after the saving above, so that no second is saved twice.
     if (is_pageable && calls.asynchronous &&
         calls.seconds > shortest_block_seconds * static_cast<double>(calls.count)) {
       const double held = calls.seconds - saving.value_or(0);

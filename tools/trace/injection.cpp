@@ -229,8 +229,8 @@ void subscribe(recording& into) {
   }));
 }
 
-/// Without its blocks, a full disk would kill the program at some later store. The last of the
-/// disk is left to the program.
+/// Allocates the file's disk blocks now: a store into a mapped file on a full disk would kill the
+/// program with SIGBUS. Some space is left free for the program's own files.
 bool reserve(int file, std::size_t bytes) {
   constexpr std::size_t left_free = std::size_t{32} << 20U;
   struct statvfs disk{};

@@ -26,8 +26,8 @@ struct method {
   const char* doc;
 };
 
-// Found as the library loads, since a look-up under the recorder's lock could deadlock with a
-// library constructor that calls CUDA. A Python that has the first has them all.
+// These are looked up when the library loads, since a look-up under the recorder's lock could
+// deadlock with a library constructor that calls CUDA. If Python has the first, it has them all.
 const auto dump = find<void(int, void*)>("_Py_DumpTraceback");
 const auto python_runs = find<int()>("Py_IsInitialized");
 const auto python_thread = find<void*()>("PyGILState_GetThisThreadState");
@@ -44,7 +44,9 @@ std::atomic<bool> reading = false;
 std::atomic<bool> python_is_ending = false;
 thread_local bool ends_python = false;
 
-/// After its exit handlers, Python frees the stacks of daemon threads that are still running.
+/// An `atexit` handler that stops other threads from reading their stacks, and waits for a read in
+/// progress. After these handlers, Python frees the stacks of daemon threads that are still
+/// running.
 void* stop_reading(void* /*self*/, void* /*arguments*/) {
   python_is_ending = ends_python = true;
   // In a forked child, the reader is gone and will never finish.
@@ -63,7 +65,7 @@ int add_exit_handler(void* /*unused*/) {
   void* handlers = import_module("atexit");
   void* function = handlers == nullptr ? nullptr : make_function(&handler, nullptr, nullptr);
   if (function == nullptr || call_method(handlers, "register", "O", function) == nullptr) {
-    // A KeyboardInterrupt is the program's.
+    // Errors such as KeyboardInterrupt are meant for the program, so they are passed on.
     if (error_is(*ordinary_errors) == 0) {
       return -1;
     }

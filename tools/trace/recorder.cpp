@@ -48,7 +48,8 @@ recording::group_key key_of(const copy_call& call) {
   } else {
     key.way = to == memory::device ? direction::up : direction::host;
   }
-  // What `ferry run` passes on must not count as a saving.
+  // `ferry run` leaves copies that are not plain to the driver, so no saving may be claimed for
+  // them.
   key.host_memory = !call.plain ? memory::other : (from == memory::device ? to : from);
   key.row_class = call.plain && call.has_gaps() ? class_of(call.width) : 0;
   key.untouched = key.way == direction::down && key.host_memory == memory::pageable &&

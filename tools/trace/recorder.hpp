@@ -24,7 +24,8 @@ class recorder {
 
   explicit recorder(recording& into) : into_(into), sites_(into) {}
 
-  // Before a call, these find its group, if there is room for it.
+  // Called before a driver call, these return the group that will count it, unless the table is
+  // full.
   [[nodiscard]] std::optional<std::uint16_t> before_copy(const copy_call& call,
                                                          std::uint32_t correlation);
   [[nodiscard]] std::optional<std::uint16_t> before_allocation(recording::call kind,
@@ -33,7 +34,8 @@ class recorder {
   void copied(std::uint16_t group, std::size_t bytes, interval time);
   void allocated(std::uint16_t group, const std::byte* data, std::size_t bytes, interval time);
 
-  /// Forgets the block already, since another thread may have its address before the call returns.
+  /// Forgets the block before it is freed, since another thread may be given the same address
+  /// before this call returns.
   [[nodiscard]] std::optional<block> before_release(const std::byte* data);
   void released(const block& gone, interval time);
   void not_released(const std::byte* data, const block& kept);
@@ -57,9 +59,10 @@ class recorder {
   recording& into_;
   site_finder sites_;
   std::map<recording::group_key, std::uint16_t> groups_;
-  /// Those that are alive, by address.
+  /// The allocations that have not been freed, by address.
   std::map<const std::byte*, block> blocks_;
-  /// By correlation, until the GPU's record of the copy arrives.
+  /// The group of each recent copy, by CUPTI's correlation id, until the GPU's record of it
+  /// arrives.
   std::vector<recent_copy> recent_{std::size_t{1} << 18U};
 };
 

@@ -3,8 +3,8 @@
 #include <array>
 #include <cstdint>
 
-// What a traced process keeps in a mapped file, which so outlasts any death. Its size is fixed.
-// The library and the command of one build share it, and nothing stores it.
+// What a traced process records. It lies in a mapped file of fixed size, so it survives a crash or
+// a kill. Only the tracer and the command of one build share it, so its layout may change freely.
 namespace ferry::tools {
 
 /// Names the folder in which each process makes its file.
@@ -39,10 +39,11 @@ struct recording {
 
   /// Site 0 is unknown, and takes the calls for which there is no room.
   struct site {
-    /// The innermost ones outside CUDA's shared libraries.
+    /// The innermost stack frames outside CUDA's shared libraries.
     bounded_list<frame, 10> frames;
     text python_line;
-    /// Small calls are told apart by their frames alone.
+    /// Small calls are told apart by their native frames alone, so `python_line` is then only that
+    /// of the first such call.
     bool first_line_only;
   };
 
@@ -57,7 +58,7 @@ struct recording {
     memory host_memory = memory::none;
     bool asynchronous = false;
     bool untouched = false;
-    /// Bit widths. That of a row is 0 if the rows have no gaps.
+    /// The `std::bit_width` of the copy's size and of a row's. The row's is 0 if rows have no gaps.
     unsigned char size_class = 0, row_class = 0;
 
     friend auto operator<=>(const group_key&, const group_key&) = default;
@@ -75,7 +76,7 @@ struct recording {
 
     std::uint64_t begin, end, bytes;
     /// A thread, or the stream of a copy on the GPU.
-    std::uint32_t lane;
+    std::uint32_t track;
     /// Of a call or a release.
     std::uint16_t group;
     kind is;
@@ -86,7 +87,7 @@ struct recording {
   text program;
   /// Why the process is not traced, if it is not.
   text problem;
-  /// Without it, the events have no disk space, and there are none.
+  /// If false, no disk space was reserved for `events`, which must then stay empty.
   bool has_timeline;
   std::uint64_t dropped_events, dropped_calls;
   bounded_list<text, 256> modules;

@@ -17,7 +17,8 @@ recording::text text_of(std::string_view text) {
 
 site_finder::site_finder(recording& into) : into_(into) {
   into_.sites.push({});
-  // The first call loads the unwinder, which takes the loader's lock too.
+  // The first `backtrace` loads the unwinder, which takes the loader's lock. Do it now, before the
+  // recorder's lock is held.
   void* caller = nullptr;
   backtrace(&caller, 1);
 }
@@ -49,7 +50,7 @@ std::optional<recording::frame> site_finder::frame_at(void* address) {
   if (const auto known = frames_.find(address); known != frames_.end()) {
     return known->second;
   }
-  // A program that compiles as it runs has no end of addresses.
+  // A program with a JIT compiler keeps making new addresses, so the cache has a limit.
   constexpr std::size_t most_frames = 65536;
   if (frames_.size() == most_frames) {
     frames_.clear();

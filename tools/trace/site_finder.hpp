@@ -19,7 +19,7 @@ class site_finder {
   [[nodiscard]] std::uint16_t here(bool large);
 
  private:
-  /// Nothing within CUDA's libraries and ferry's own.
+  /// Empty for an address within CUDA's libraries or ferry's own.
   [[nodiscard]] std::optional<recording::frame> frame_at(void* address);
   [[nodiscard]] std::optional<recording::frame> look_up(void* address);
 
@@ -29,7 +29,7 @@ class site_finder {
   std::map<std::pair<std::vector<void*>, std::string>, std::uint16_t> sites_;
 };
 
-/// Cuts what does not fit.
+/// Truncates `text` to fit a recording's fixed-size field.
 [[nodiscard]] recording::text text_of(std::string_view text);
 
 }  // namespace ferry::tools

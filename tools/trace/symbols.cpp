@@ -47,8 +47,9 @@ std::string output_of(std::vector<std::string> words) {
   return text;
 }
 
-/// The static CUDA runtime, and ferry's headers, are part of the program's own file.
-bool is_plumbing(std::string_view function) {
+/// Whether a function belongs to the static CUDA runtime or to ferry's headers. Those are linked
+/// into the program's own file, but are not where its author made the call.
+bool is_library_function(std::string_view function) {
   for (const std::string_view prefix : {"cudaError ", "void ", "__", "lib"}) {
     function.remove_prefix(function.starts_with(prefix) ? prefix.size() : 0);
   }
@@ -121,7 +122,7 @@ std::string site_names::native_name(const recording& process, const recording::s
       return file + " (no symbols)";
     }
     for (const auto& [function, line] : symbols) {
-      if (!is_plumbing(function)) {
+      if (!is_library_function(function)) {
         return line.empty() ? fmt::format("{} in {}", function, file)
                             : fmt::format("{} in {}", line, function);
       }
