@@ -5,6 +5,7 @@
 #include <sched.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <iostream>
 
 namespace ferry::test {
@@ -22,10 +23,13 @@ detail::cpu_list cpus_of_this_thread() {
   return cpus;
 }
 
+/// Binds every thread, as `taskset` does. The driver has started some of its own by now.
 void run_only_on(unsigned cpu) {
   cpu_set_t mask{};
   CPU_SET(cpu, &mask);
-  sched_setaffinity(0, sizeof mask, &mask);
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    sched_setaffinity(std::stoi(thread.path().filename()), sizeof mask, &mask);
+  }
 }
 
 /// GNU's runtime comes with g++, and binds the thread that loads it.
