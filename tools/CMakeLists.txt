@@ -40,9 +40,9 @@ function(add_guest_library name exports)
   add_dependencies(ferry_command ${name})
 endfunction()
 
-add_guest_library(ferry-preload "cu*; dlsym" run/hooks.cpp run/dispatch.cpp run/stream_turn.cpp)
+add_guest_library(ferry-preload "cu*; dlsym" run/hooks.cpp run/dispatch.cpp run/stream_lock.cpp)
 target_compile_options(ferry-preload PRIVATE -fno-exceptions)
-add_guest_library(ferry-run ferry_run_engine run/engine.cpp run/guest_backend.cpp)
+add_guest_library(ferry-run ferry_run_engine run/engine.cpp run/driver_backend.cpp)
 
 find_path(FERRY_CUPTI_INCLUDE_DIR cupti.h
           HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_BIN_DIR}/../extras/CUPTI/include)

@@ -13,7 +13,7 @@ file(CREATE_LINK libcuda.so.1 ${folder}/libcupti.so.${CUDAToolkit_VERSION_MAJOR}
 add_library(plug_in MODULE plug_in.cpp)
 target_link_libraries(plug_in PRIVATE ${CMAKE_DL_LIBS})
 
-add_executable(driver_guest contexts.cpp driver_guest.cpp races.cpp turns.cpp waste.cpp
+add_executable(driver_guest contexts.cpp driver_guest.cpp races.cpp stream_order.cpp waste.cpp
                work_calls.cpp)
 add_dependencies(driver_guest plug_in)
 target_link_libraries(driver_guest PRIVATE stand_in_driver CUDA::toolkit Threads::Threads ${CMAKE_DL_LIBS})

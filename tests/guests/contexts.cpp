@@ -17,13 +17,13 @@ CUcontext enter_new_context() {
 
 }  // namespace
 
-void copy_in_passing_contexts() {
+void copy_in_short_lived_contexts() {
   round_trip();
   must(cuDevicePrimaryCtxReset(0));
   start();
   round_trip();
   must(cuDevicePrimaryCtxReset(0));
-  for (int turn = 0; turn < 5; ++turn) {
+  for (int iteration = 0; iteration < 5; ++iteration) {
     CUcontext own = enter_new_context();
     round_trip();
     must(cuCtxDestroy(own));
@@ -41,7 +41,7 @@ void copy_in_a_green_context() {
   must(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
   must(cuCtxFromGreenCtx(&context, green));
   must(cuCtxSetCurrent(context));
-  // A pool's memory has no context, so only the current one can tell against this copy.
+  // Memory from a pool has no context, so only the current context shows that this copy is green.
   CUdeviceptr pooled = 0;
   const bytes sent = random_bytes(size);
   must(cuMemAllocAsync(&pooled, size, nullptr));

@@ -34,7 +34,8 @@ inline CUcontext start() {
   return context;
 }
 
-/// In pieces too small for ferry, so that it does not check itself.
+/// Reads device memory in pieces too small for ferry to take over, so that it does not check
+/// itself.
 inline bytes contents_of(CUdeviceptr data, std::size_t count) {
   must(cuCtxSynchronize());
   bytes read(count);
@@ -72,8 +73,8 @@ Function* from_library(const char* symbol) {
   return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), symbol));
 }
 
-/// As the CUDA runtime does it: even the look-up function is looked up, and each entry is asked
-/// for by the version that brought it.
+/// Finds an entry point as the CUDA runtime does: it looks up `cuGetProcAddress` through itself,
+/// and then asks for `name` at the CUDA version that introduced it.
 template <class Function>
 Function* from_look_up(const char* name, cuuint64_t flags, int since = 3020) {
   void* found = nullptr;
@@ -84,7 +85,8 @@ Function* from_look_up(const char* name, cuuint64_t flags, int since = 3020) {
   return reinterpret_cast<Function*>(found);
 }
 
-/// Whether `work` returns while `gated` is held back.
+/// Blocks `gated` with a host function, and returns whether `work` finishes while it is blocked.
+/// The host function gives up after about a second, so `work` that waits for the stream ends too.
 inline bool returns_before(CUstream gated, const std::function<void()>& work) {
   enum state : unsigned char { closed, opened, timed_out };
   std::atomic<state> gate = closed;
@@ -104,7 +106,8 @@ inline bool returns_before(CUstream gated, const std::function<void()>& work) {
   return in_time;
 }
 
-/// All but the last of the rows that `host` has room for. `Request` may also be `CUDA_MEMCPY3D`.
+/// Describes a 2D copy of all but the last of the rows that fit in `host`. `Request` may also be
+/// `CUDA_MEMCPY3D`.
 template <class Request = CUDA_MEMCPY2D>
 Request rows_between(bytes& host, CUdeviceptr gpu, bool up, std::size_t width,
                      std::size_t host_pitch, std::size_t gpu_pitch) {
@@ -136,7 +139,7 @@ void capture_between_waiting_copies();
 void copy_beside_waiting_calls();
 void race_every_work_call();
 
-void copy_in_passing_contexts();
+void copy_in_short_lived_contexts();
 void copy_in_a_green_context();
 void copy_across_contexts();
 void copy_in_many_contexts();

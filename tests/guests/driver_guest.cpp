@@ -263,7 +263,7 @@ int run(int count, char** words) {
                     {"gates", gates},
                     {"errors", errors},
                     {"capture", capture},
-                    {"contexts", started(copy_in_passing_contexts)},
+                    {"contexts", started(copy_in_short_lived_contexts)},
                     {"green", started(copy_in_a_green_context)},
                     {"foreign", started(copy_across_contexts)},
                     {"crowd", started(copy_in_many_contexts)},

@@ -10,7 +10,8 @@
 #include <string>
 #include <vector>
 
-// Guests know nothing of ferry. Each prints what it can observe, which `ferry run` must not change.
+// A guest is a program that the tests run under `ferry run` or `ferry trace`. It knows nothing of
+// ferry, and prints what it can observe, which `ferry run` must not change.
 namespace guest {
 
 using bytes = std::vector<unsigned char>;
@@ -18,7 +19,7 @@ inline constexpr std::size_t mib = 1 << 20;
 
 inline bytes random_bytes(std::size_t count, unsigned seed = 1) {
   bytes made(count);
-  // A period that is prime shows any misplaced piece.
+  // The data repeats with a prime period, so a misplaced chunk cannot match by accident.
   std::generate_n(made.begin(), std::min<std::size_t>(count, 65521), std::mt19937(seed));
   for (std::size_t done = 65521; done < count; done *= 2) {
     std::copy_n(made.data(), std::min(done, count - done), made.data() + done);

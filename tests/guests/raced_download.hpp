@@ -12,9 +12,11 @@ namespace guest {
 inline constexpr std::size_t raced_bytes = 48 * mib;
 inline constexpr std::size_t raced_window = 32;
 
-/// `download` reads `raced_bytes` ones. Once the first has arrived, another thread runs `write`,
-/// which changes some of the last `raced_window` on the GPU. That was queued later, so the download
-/// must not see it. Says whether `write` itself was held back until the last had arrived.
+/// Checks that a download does not see a write that another thread queues while it runs.
+///
+/// `download` must read `raced_bytes` bytes of value 1. Once the first has arrived, another thread
+/// runs `write`, which changes some of the last `raced_window` bytes on the GPU. Returns whether
+/// `write` itself was held back until the last byte had arrived.
 inline bool expect_to_come_after(const std::function<void(unsigned char*)>& download,
                                  const std::function<void()>& write, int line = __builtin_LINE()) {
   bytes back(raced_bytes);

@@ -1,4 +1,5 @@
-// Threads that meet at awkward moments.
+// Calls that race with a library constructor, a thread's cancellation or another thread's
+// unpinning.
 #include "guests/driver_calls.hpp"
 
 #include <dlfcn.h>
@@ -20,7 +21,7 @@ void copy_in_a_constructor() {
   const bytes sent = random_bytes(2 * mib);
   const CUdeviceptr ours = allocate(mib);
   const CUdeviceptr theirs = allocate(mib);
-  // This one goes far enough to load an interposer, and not far enough to start its threads.
+  // This invalid copy makes `ferry run` load its engine, but is refused before any worker starts.
   note("past the allocation", cuMemcpyHtoD(ours, sent.data(), sent.size()));
   std::jthread other;
   constructor = [&] {

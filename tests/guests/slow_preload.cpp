@@ -1,4 +1,5 @@
-// Preloaded to hold a thread up just before the tracer reads its Python stack.
+// Preloaded to delay a thread just before the tracer reads its Python stack. The delay only widens
+// the window in which Python can exit meanwhile, and the test passes whatever its length.
 #include <sys/syscall.h>
 #include <unistd.h>
 

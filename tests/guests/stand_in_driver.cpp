@@ -34,9 +34,9 @@ pid_t owner = 0;
 std::atomic<unsigned long long> last_id = 0;
 CUctx_st primary{};
 thread_local CUcontext current = nullptr;
-/// Its address is every blocking stream, which shares the legacy stream's queue.
+/// Every blocking stream has this address as its handle, and shares the legacy stream's queue.
 char blocking_stream = 0;
-std::atomic<bool> capture_is_spoilt = false;
+std::atomic<bool> capture_is_invalidated = false;
 
 /// The context in which each stream and block was made.
 class owner_table {
@@ -73,8 +73,8 @@ CUresult attempt(const std::function<void()>& work) {
   }
 }
 
-/// While any thread is in a copy, the driver pins nothing, and makes or destroys no stream or
-/// event.
+/// The real driver does not pin memory, or create or destroy a stream or event, while any thread is
+/// in a copy. This mutex imitates that.
 std::shared_mutex copies;
 
 CUresult between_copies(const std::function<void()>& work) {
@@ -86,7 +86,7 @@ CUresult between_copies(const std::function<void()>& work) {
 
 bool is_blocking(CUstream stream) { return static_cast<void*>(stream) == &blocking_stream; }
 
-/// Each thread has a stream of its own, which shows a copy that waits for the wrong one.
+/// Each thread has its own default stream, so that a copy that waits for the wrong one is caught.
 cudaStream_t queue_of(CUstream stream, bool per_thread = false) {
   if (stream == CU_STREAM_PER_THREAD || (stream == nullptr && per_thread)) {
     thread_local cudaStream_t own = gpu->create_stream(false);
@@ -95,11 +95,11 @@ cudaStream_t queue_of(CUstream stream, bool per_thread = false) {
   return stream == nullptr || is_blocking(stream) ? cudaStreamLegacy : stream;
 }
 
-/// The driver refuses most questions about a stream that is being captured, and spoils the capture.
+/// Like the real driver, refuses a query about a capturing stream and invalidates the capture.
 CUresult ask_about(CUstream stream, const std::function<void()>& answer) {
   return attempt([&] {
     if (gpu->is_capturing(queue_of(stream))) {
-      capture_is_spoilt = true;
+      capture_is_invalidated = true;
       throw ferry::cuda_error(cudaErrorStreamCaptureUnsupported, "");
     }
     answer();
@@ -377,7 +377,7 @@ CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode /*mode*/) 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* /*graph*/) {
   const CUresult status =
       attempt([=] { static_cast<void>(gpu->queue_of(queue_of(stream))->end_capture()); });
-  return capture_is_spoilt.exchange(false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : status;
+  return capture_is_invalidated.exchange(false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : status;
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return attempt([=] {

@@ -5,10 +5,10 @@ namespace guest {
 void wasteful_calls() {
   bytes host = random_bytes(4 * mib);
   const CUdeviceptr gpu = allocate(4 * mib);
-  for (int turn = 0; turn < 200; ++turn) {
+  for (int iteration = 0; iteration < 200; ++iteration) {
     must(cuMemcpyHtoD(gpu, host.data(), 64));
   }
-  for (int turn = 0; turn < 5; ++turn) {
+  for (int iteration = 0; iteration < 5; ++iteration) {
     must(cuMemcpyHtoD(gpu, host.data(), host.size()));
     must(cuMemHostRegister(host.data(), host.size(), 0));
     must(cuMemHostUnregister(host.data()));
@@ -28,7 +28,7 @@ void wasteful_calls() {
 }
 
 void wasteful_allocations() {
-  for (int turn = 0; turn < 4; ++turn) {
+  for (int iteration = 0; iteration < 4; ++iteration) {
     CUdeviceptr pitched = 0;
     std::size_t pitch = 0;
     must(cuMemAllocPitch(&pitched, &pitch, 1000, 300, 4));

@@ -1,5 +1,5 @@
-// Every call that `ferry run` holds back during a copy, by every way to it. The prototypes are
-// NVIDIA's, and the stand-in has few of these calls.
+// Races a download with every call that `ferry run` holds back, found in each of the three ways to
+// an entry point. It needs the real driver, since the stand-in has few of these calls.
 #include "guests/driver_calls.hpp"
 #include "guests/raced_download.hpp"
 
@@ -46,7 +46,7 @@ CUarray new_array(const bytes& contents) {
 }
 
 /// What the calls work on. Each changes the window, the array or the pinned bytes.
-struct scene {
+struct fixture {
   CUdeviceptr downloaded = allocate(raced_bytes);
   CUdeviceptr window = downloaded + raced_bytes - raced_window;
   CUdeviceptr source = allocate(raced_window);
@@ -57,7 +57,7 @@ struct scene {
   CUstream blocking = new_stream(CU_STREAM_DEFAULT);
   CUcontext context = nullptr;
 
-  scene() {
+  fixture() {
     must(cuCtxGetCurrent(&context));
     must(cuMemAllocHost(&pinned, raced_window));
     must(cuMemcpyHtoD(source, counting_from(150).data(), raced_window));
@@ -87,13 +87,13 @@ struct entry_name {
   bool takes_stream;
 };
 
-void race(const scene& with, CUstream reader, const std::string& symbol,
+void race(const fixture& with, CUstream reader, const std::string& symbol,
           const std::function<CUresult()>& call) {
   with.reset();
   const std::string before = with.state();
   CUresult status = CUDA_SUCCESS;
   const bool held_back = expect_to_come_after(
-      // It has ended when it returns, and a wait for the stream could spoil a capture.
+      // A pageable download is complete on return, and synchronising could invalidate a capture.
       [&](unsigned char* back) {
         must(cuMemcpyDtoHAsync(back, with.downloaded, raced_bytes, reader));
       },
@@ -109,7 +109,7 @@ void race(const scene& with, CUstream reader, const std::string& symbol,
   }
 }
 
-void race_each_way(const scene& with, const entry_name& entry,
+void race_each_way(const fixture& with, const entry_name& entry,
                    const std::function<CUresult(void*)>& call) {
   for (const bool per_thread : {false, true}) {
     const char* suffix = entry.takes_stream ? "_ptsz" : "_ptds";
@@ -126,7 +126,8 @@ void race_each_way(const scene& with, const entry_name& entry,
 }
 
 template <class Entry, class... Args>
-void race_with(const scene& with, const char* name, const char* version, int since, Args... args) {
+void race_with(const fixture& with, const char* name, const char* version, int since,
+               Args... args) {
   constexpr bool takes_stream =
       ((std::is_same_v<Args, CUstream> || std::is_same_v<Args, CUlaunchConfig*>) || ...);
   race_each_way(with, {name, version, since, takes_stream},
@@ -136,7 +137,7 @@ void race_with(const scene& with, const char* name, const char* version, int sin
 #define FERRY_RACE(name, version, since, ...) \
   race_with<PFN_##name##_v##since>(with, #name, #version, since, __VA_ARGS__)
 
-void launches(const scene& with) {
+void launches(const fixture& with) {
   CUmodule module = nullptr;
   CUfunction kernel = nullptr;
   must(from_library<decltype(cuModuleLoadData)>("cuModuleLoadData")(&module, storing_kernel));
@@ -164,7 +165,7 @@ void launches(const scene& with) {
   FERRY_RACE(cuStreamAddCallback, , 5000, with.own, call_back, with.pinned, 0);
 }
 
-void captures(const scene& with) {
+void captures(const fixture& with) {
   constexpr CUstreamCaptureMode any_thread = CU_STREAM_CAPTURE_MODE_RELAXED;
   CUgraph graph = nullptr;
   must(from_library<decltype(cuGraphCreate)>("cuGraphCreate")(&graph, 0));
@@ -173,7 +174,7 @@ void captures(const scene& with) {
              any_thread);
 }
 
-void fills(const scene& with) {
+void fills(const fixture& with) {
   constexpr std::uint8_t byte = 0x82;
   constexpr std::uint16_t half = 0x8283;
   constexpr std::uint32_t word = 0x82838485;
@@ -191,7 +192,7 @@ void fills(const scene& with) {
   FERRY_RACE(cuMemsetD2D32Async, , 3020, with.window, 16, word, 3, 2, with.own);
 }
 
-void array_copies(const scene& with) {
+void array_copies(const fixture& with) {
   FERRY_RACE(cuMemcpyAtoD, _v2, 3020, with.window, with.source_array, 4, 12);
   FERRY_RACE(cuMemcpyDtoA, _v2, 3020, with.array, 4, with.source, 12);
   FERRY_RACE(cuMemcpyAtoA, _v2, 3020, with.array, 4, with.source_array, 8, 12);
@@ -201,7 +202,7 @@ void array_copies(const scene& with) {
   FERRY_RACE(cuMemcpyAtoHAsync, _v2, 3020, with.pinned, with.source_array, 4, 12, with.own);
 }
 
-void device_copies(const scene& with) {
+void device_copies(const fixture& with) {
   FERRY_RACE(cuMemcpyDtoD, _v2, 3020, with.window, with.source, 13);
   FERRY_RACE(cuMemcpyDtoDAsync, _v2, 3020, with.window, with.source, 13, with.own);
   FERRY_RACE(cuMemcpyPeer, , 4000, with.window, with.context, with.source, with.context, 13);
@@ -219,7 +220,7 @@ void device_copies(const scene& with) {
   FERRY_RACE(cuMemcpy3DPeerAsync, , 4000, &volume, with.own);
 }
 
-void batches(const scene& with) {
+void batches(const fixture& with) {
   CUdeviceptr dst = with.window;
   CUdeviceptr src = with.source;
   std::size_t count = 13;
@@ -248,7 +249,7 @@ void batches(const scene& with) {
 }  // namespace
 
 void race_every_work_call() {
-  const scene with;
+  const fixture with;
   for (const auto& calls : {launches, captures, fills, array_copies, device_copies, batches}) {
     calls(with);
   }

@@ -1,6 +1,6 @@
 #include "backend/backend.hpp"
 #include "bench/arena.hpp"
-#include "bench/peers.hpp"
+#include "bench/baseline.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "system/byte_size.hpp"
@@ -22,13 +22,13 @@ using detail::active_backend;
 using detail::format_byte_size;
 
 template <class T>
-void race_fill(bench_run& run, arena& device, std::size_t bytes, const T& value,
-               comparison& table) {
+void measure_fill_with(bench_run& run, arena& device, std::size_t bytes, const T& value,
+                       comparison& table) {
   const std::size_t count = detail::divide_up(bytes, sizeof(T));
   bytes = count * sizeof(T);
-  const auto spoil = [&](bool checked) {
+  const auto poison = [&](bool checked) {
     if (checked) {
-      device.spoil(device.data(), bytes);
+      device.poison(device.data(), bytes);
     }
   };
   const auto repeats = [&](const auto& expected) {
@@ -39,21 +39,21 @@ void race_fill(bench_run& run, arena& device, std::size_t bytes, const T& value,
   };
   constexpr std::byte byte{0x3c};
   const std::array cases{
-      contender{"cudaMemset", [&] { peers::memset(device.data(), byte, bytes); }, spoil,
-                [&] { return repeats(byte); }},
-      contender{"ferry",
-                [&] { fill(view<T, 1>(reinterpret_cast<T*>(device.data()), {count}), value); },
-                spoil, [&] { return repeats(value); }}};
+      bench_case{"cudaMemset", [&] { baseline::memset(device.data(), byte, bytes); }, poison,
+                 [&] { return repeats(byte); }},
+      bench_case{"ferry",
+                 [&] { fill(view<T, 1>(reinterpret_cast<T*>(device.data()), {count}), value); },
+                 poison, [&] { return repeats(value); }}};
   const std::string variant = fmt::format("fill with {} B", sizeof(T));
-  table.add(variant, run.race({variant, "device", bytes}, cases, run.repeat(50, 3)));
+  table.add(variant, run.measure({variant, "device", bytes}, cases, run.repeat(50, 3)));
 }
 
 void measure_fill(bench_run& run, std::size_t bytes) {
   const std::array<float, 3> triple{1.1F, -2.2F, 3.3F};
   arena device(memory_kind::device, bytes + sizeof triple);
   comparison table;
-  race_fill(run, device, bytes, triple[0], table);
-  race_fill(run, device, bytes, triple, table);
+  measure_fill_with(run, device, bytes, triple[0], table);
+  measure_fill_with(run, device, bytes, triple, table);
   table.print(fmt::format("Filling {} of device memory", format_byte_size(bytes)));
 }
 
@@ -68,7 +68,7 @@ void measure_pinning(bench_run& run, std::size_t bytes) {
       active_backend().release(memory_kind::pinned, std::exchange(theirs, nullptr));
     }
   };
-  const contender cuda{
+  const bench_case cuda{
       "cudaHostAlloc",
       [&] { theirs = active_backend().allocate(memory_kind::pinned, bytes, pin_flags::none); },
       release_theirs, [&] { return is_pinned(theirs); }};
@@ -88,16 +88,16 @@ void measure_pinning(bench_run& run, std::size_t bytes) {
     allocate();
   };
   const std::array cases{
-      cuda, contender{"ferry, new", allocate, release_and_trim, verify},
-      contender{"ferry, cached", allocate, release, verify},
-      contender{.name = "ferry, released and cached", .run = cycle, .verify = verify}};
-  const std::vector<result> race =
-      run.race({"pin", "none", bytes, figure_scale::microseconds()}, cases, run.repeat(5, 2));
+      cuda, bench_case{"ferry, new", allocate, release_and_trim, verify},
+      bench_case{"ferry, cached", allocate, release, verify},
+      bench_case{.name = "ferry, released and cached", .run = cycle, .verify = verify}};
+  const std::vector<result> results =
+      run.measure({"pin", "none", bytes, figure_scale::microseconds()}, cases, run.repeat(5, 2));
   release_theirs(false);
   text_table rows{{"", "us", "x cudaHostAlloc"}};
-  for (const result& each : race) {
+  for (const result& each : results) {
     rows.push_back(
-        {each.name, format_result(each), format_figure(race.front().figure() / each.figure())});
+        {each.name, format_result(each), format_figure(results.front().figure() / each.figure())});
   }
   print_table(fmt::format("Allocating {} of pinned memory (medians)", format_byte_size(bytes)),
               rows);

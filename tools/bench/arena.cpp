@@ -1,8 +1,8 @@
 #include "bench/arena.hpp"
 
 #include "backend/context.hpp"
+#include "bench/baseline.hpp"
 #include "bench/data.hpp"
-#include "bench/peers.hpp"
 #include "machine/machine.hpp"
 #include "system/pages.hpp"
 #include "system/topology.hpp"
@@ -18,15 +18,15 @@ using detail::mib;
 
 namespace {
 
-std::size_t beyond_caches(std::size_t longest_stretch) {
-  return std::max(longest_stretch,
+std::size_t beyond_caches(std::size_t largest_region) {
+  return std::max(largest_region,
                   std::min(on_host_backend() ? 128 * mib : 1024 * mib, largest_buffer()));
 }
 
 }  // namespace
 
-arena::arena(std::size_t longest_stretch, std::optional<int> node)
-    : kind_(memory_kind::pageable), cpu_reads_(true), bytes_(beyond_caches(longest_stretch)) {
+arena::arena(std::size_t largest_region, std::optional<int> node)
+    : kind_(memory_kind::pageable), cpu_reads_(true), bytes_(beyond_caches(largest_region)) {
   require_room(bytes_);
   const auto pages = std::make_shared<detail::page_mapping>(bytes_);
   if (node && !detail::place_on_node(*node, pages->data(), bytes_)) {
@@ -36,12 +36,13 @@ arena::arena(std::size_t longest_stretch, std::optional<int> node)
   fill_random(all());
 }
 
-arena::arena(memory_kind kind, std::size_t longest_stretch, pin_flags flags, cache_state cache)
+arena::arena(memory_kind kind, std::size_t largest_region, pin_flags flags, cache_state cache)
     : kind_(kind),
       cpu_reads_(kind != memory_kind::device && !detail::has(flags, pin_flags::write_combined)),
-      bytes_(longest_stretch) {
+      bytes_(largest_region) {
   require_room(bytes_);
-  // The CPU does not cache write-combined memory, and managed memory is placed by its case.
+  // Write-combined memory is never cached, and each managed case migrates its own pages, so neither
+  // needs a larger arena to be cold.
   if (cache == cache_state::cold && kind != memory_kind::managed &&
       !detail::has(flags, pin_flags::write_combined)) {
     bytes_ = beyond_caches(bytes_);
@@ -67,39 +68,39 @@ std::byte* arena::next(std::size_t bytes) {
   if (cursor_ + bytes > bytes_) {
     cursor_ = 0;
   }
-  // The gap keeps prefetchers from warming the next stretch.
+  // The gap keeps hardware prefetchers from warming the next region.
   constexpr std::size_t gap = 64 * detail::kib;
   return data() + std::exchange(cursor_, cursor_ + detail::round_up(bytes, gap) + gap);
 }
 
-void arena::spoil(std::byte* stretch, std::size_t bytes) const {
-  constexpr std::byte spoiled{0xa5};
+void arena::poison(std::byte* region, std::size_t bytes) const {
+  constexpr std::byte poison_byte{0xa5};
   if (kind_ == memory_kind::device) {
     const detail::device_scope scope(device_);
-    peers::memset(stretch, spoiled, bytes);
+    baseline::memset(region, poison_byte, bytes);
   } else {
     for_each_part(bytes, [=](std::size_t first, std::size_t count) {
-      std::fill_n(stretch + first, count, spoiled);
+      std::fill_n(region + first, count, poison_byte);
     });
   }
 }
 
-std::span<const std::byte> arena::read(const std::byte* stretch, std::size_t bytes) {
+std::span<const std::byte> arena::read(const std::byte* region, std::size_t bytes) {
   if (cpu_reads_) {
-    return {stretch, bytes};
+    return {region, bytes};
   }
   if (bytes > read_back_.size()) {
     read_back_ = host_array<std::byte>(bytes);
     fill_random(read_back_);
   }
   const detail::device_scope scope(device_);
-  device_array<std::byte> by_way_of;
+  device_array<std::byte> bounce_buffer;
   if (kind_ != memory_kind::device) {
-    by_way_of = device_array<std::byte>(bytes);
-    peers::memcpy(stretch, by_way_of.data(), bytes);
-    stretch = by_way_of.data();
+    bounce_buffer = device_array<std::byte>(bytes);
+    baseline::memcpy(region, bounce_buffer.data(), bytes);
+    region = bounce_buffer.data();
   }
-  peers::memcpy(stretch, read_back_.data(), bytes);
+  baseline::memcpy(region, read_back_.data(), bytes);
   return {read_back_.data(), bytes};
 }
 

@@ -1,5 +1,5 @@
-#include "bench/movers.hpp"
-#include "bench/peers.hpp"
+#include "bench/baseline.hpp"
+#include "bench/copy_cases.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "system/byte_size.hpp"
@@ -19,18 +19,18 @@ namespace {
 
 using detail::kib;
 
-/// Blocks picked at random from twice as many, on each side.
-class scattering {
+/// A copy of `count` blocks, which are picked at random from twice as many on each side.
+class scattered_blocks {
  public:
-  scattering(std::size_t count, std::size_t block_bytes)
+  scattered_blocks(std::size_t count, std::size_t block_bytes)
       : block_bytes_(block_bytes), from_(pick(count, 1)), to_(pick(count, 2)) {}
 
   [[nodiscard]] std::size_t bytes() const { return from_.size() * block_bytes_; }
 
   // The lists of both batch calls are built outside the timing.
-  [[nodiscard]] contender by_cuda(endpoints ends, const stream& queue) {
-    contender made = mover(
-        "cudaMemcpyBatchAsync", ends, moved(),
+  [[nodiscard]] bench_case by_cuda(endpoints ends, const stream& queue) {
+    bench_case made = copy_case(
+        "cudaMemcpyBatchAsync", ends, pattern(),
         [this, &queue](std::byte*, std::byte*) { cuda_batch_.run(queue); }, cache_state::cold,
         [this](std::byte* src, std::byte* dst) {
           cuda_batch_ = {};
@@ -40,13 +40,13 @@ class scattering {
             cuda_batch_.sizes.push_back(block_bytes_);
           });
         });
-    made.skipped = peers::batch::skipped();
+    made.skipped = baseline::batch::skipped();
     return made;
   }
 
-  [[nodiscard]] contender by_batch(endpoints ends) {
-    return mover(
-        "ferry", ends, moved(), [this](std::byte*, std::byte*) { copy(ferry_batch_); },
+  [[nodiscard]] bench_case by_batch(endpoints ends) {
+    return copy_case(
+        "ferry", ends, pattern(), [this](std::byte*, std::byte*) { copy(ferry_batch_); },
         cache_state::cold,
         [this](const std::byte* src, std::byte* dst) {
           ferry_batch_ = {};
@@ -56,8 +56,8 @@ class scattering {
         });
   }
 
-  [[nodiscard]] contender by_index(endpoints ends) const {
-    return mover("ferry", ends, moved(), [this](std::byte* src, std::byte* dst) {
+  [[nodiscard]] bench_case by_index(endpoints ends) const {
+    return copy_case("ferry", ends, pattern(), [this](std::byte* src, std::byte* dst) {
       const dims<2> extents(2 * from_.size(), block_bytes_);
       copy(indexed(view<std::byte, 2>(src, extents), from_),
            indexed(view<std::byte, 2>(dst, extents), to_));
@@ -80,7 +80,7 @@ class scattering {
     }
   }
 
-  [[nodiscard]] pattern moved() const {
+  [[nodiscard]] copy_pattern pattern() const {
     return {2 * bytes(), 2 * bytes(), [this](const std::byte* src, const std::byte* dst) {
               bool same = true;
               for_each_block([&](std::size_t from, std::size_t to) {
@@ -93,7 +93,7 @@ class scattering {
   std::size_t block_bytes_;
   std::vector<std::size_t> from_;
   std::vector<std::size_t> to_;
-  peers::batch cuda_batch_;
+  baseline::batch cuda_batch_;
   batch ferry_batch_;
 };
 
@@ -111,20 +111,20 @@ void measure_batch(bench_run& run) {
   for (const auto& [host, memory, block_bytes] :
        {std::tuple(&pageable, "pageable", 4 * kib), std::tuple(&pinned, "pinned", 8 * kib),
         std::tuple(&pinned, "pinned", largest_block)}) {
-    scattering blocks(count, block_bytes);
+    scattered_blocks blocks(count, block_bytes);
     for (const bool by_index : {false, true}) {
       for (const bool up : {true, false}) {
-        const endpoints ends = crossing(up, *host, device);
+        const endpoints ends = endpoints_for(up, *host, device);
         const std::array cases{
             blocks.by_cuda(ends, queue),
-            cuda_mover("dense pinned", crossing(up, pinned, device), blocks.bytes()),
+            cuda_copy_case("dense pinned", endpoints_for(up, pinned, device), blocks.bytes()),
             by_index ? blocks.by_index(ends) : blocks.by_batch(ends)};
         const std::string variant =
             fmt::format("{} {} {}", memory, detail::format_byte_size(block_bytes),
                         by_index ? "by index" : "batch");
         table.add(fmt::format("{} {}", variant, direction_name(up)),
-                  run.race({variant, direction_name(up), blocks.bytes()}, cases,
-                           run.repeat(host == &pageable && !up ? 5 : 10, 3)));
+                  run.measure({variant, direction_name(up), blocks.bytes()}, cases,
+                              run.repeat(host == &pageable && !up ? 5 : 10, 3)));
       }
     }
   }

@@ -40,24 +40,25 @@ class progress_bar {
   bool visible_ = isatty(STDERR_FILENO) != 0;
 };
 
-/// Lets ferry's workers fall asleep, so that they neither slow a peer nor start ferry's turn awake.
-void settle() {
+/// Waits for ferry's workers to stop spinning. Otherwise they would slow a baseline's sample, or
+/// give ferry's own sample a head start.
+void let_workers_sleep() {
   for (const stopwatch watch; watch.elapsed() < std::chrono::milliseconds(1);) {
   }
 }
 
-double take_sample(const contender& entrant, bool checked, result& outcome) {
-  entrant.prepare(checked);
+double take_sample(const bench_case& timed_case, bool checked, result& outcome) {
+  timed_case.prepare(checked);
   if (checked) {
-    settle();
+    let_workers_sleep();
   }
   const stopwatch watch;
-  entrant.run();
+  timed_case.run();
   const double seconds = watch.elapsed().count();
-  if (checked && !entrant.verify()) {
+  if (checked && !timed_case.verify()) {
     outcome.verified = false;
   }
-  return entrant.own_seconds ? entrant.own_seconds() : seconds;
+  return timed_case.own_seconds ? timed_case.own_seconds() : seconds;
 }
 
 }  // namespace
@@ -77,32 +78,32 @@ std::string bench_run::managed_skipped() const {
   return options_.managed || on_host_backend() ? "" : "runs only with --managed";
 }
 
-std::vector<result> bench_run::race(const workload& work, std::span<const contender> contenders,
-                                    int repeat) {
-  constexpr int samples_per_turn = 5;
+std::vector<result> bench_run::measure(const workload& work, std::span<const bench_case> cases,
+                                       int repeat) {
+  constexpr int samples_per_round = 5;
   std::vector<result> outcomes;
-  for (const contender& entrant : contenders) {
+  for (const bench_case& timed_case : cases) {
     outcomes.push_back({.suite = suite_,
-                        .name = entrant.name,
+                        .name = timed_case.name,
                         .work = work,
-                        .verified = entrant.skipped.empty(),
-                        .skipped = entrant.skipped});
+                        .verified = timed_case.skipped.empty(),
+                        .skipped = timed_case.skipped});
   }
   const progress_bar progress(
       fmt::format("{} {} {}", work.variant, detail::format_byte_size(work.bytes), work.direction));
-  for (int first = 0; first < repeat; first += samples_per_turn) {
+  for (int first = 0; first < repeat; first += samples_per_round) {
     progress.show(first, repeat);
-    for (std::size_t index = 0; index < contenders.size(); ++index) {
-      if (!contenders[index].skipped.empty()) {
+    for (std::size_t index = 0; index < cases.size(); ++index) {
+      if (!cases[index].skipped.empty()) {
         continue;
       }
       if (first == 0) {
-        take_sample(contenders[index], true, outcomes[index]);
+        take_sample(cases[index], true, outcomes[index]);
       }
-      settle();
-      for (int sample = first; sample < std::min(first + samples_per_turn, repeat); ++sample) {
+      let_workers_sleep();
+      for (int sample = first; sample < std::min(first + samples_per_round, repeat); ++sample) {
         outcomes[index].samples.push_back(
-            take_sample(contenders[index], sample == repeat - 1, outcomes[index]));
+            take_sample(cases[index], sample == repeat - 1, outcomes[index]));
       }
     }
   }

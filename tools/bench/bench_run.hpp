@@ -16,23 +16,25 @@ struct bench_options {
   std::optional<int> repeat = {};
   int device = 0;
   bool managed = false;
-  /// As one suite of many, which together have three minutes.
+  /// Shortens the suite, for a run of all the suites that must fit in three minutes.
   bool brief = false;
   /// Where the file suite writes.
   std::string folder = ".";
 };
 
-/// One way of doing a workload. Only `run` is timed, by the wall clock, and it waits for its work.
-struct contender {
+/// One implementation of a workload. Only `run` is timed, by the wall clock, so it must wait for
+/// its work to finish.
+struct bench_case {
   std::string name;
   std::function<void()> run = {};
-  /// Before every sample. `checked` asks for the destination to be spoiled too.
+  /// Runs before every sample. If `checked` is true, the sample will be verified, and this must
+  /// also poison the destination.
   std::function<void(bool checked)> prepare = [](bool /*checked*/) {};
-  /// After a checked sample.
+  /// Runs after a checked sample, and returns whether the output is correct.
   std::function<bool()> verify = {};
-  /// Why it cannot run, if it cannot.
+  /// The reason why the case cannot run. Empty if it can.
   std::string skipped = {};
-  /// What the last `run` took, for the one contender that is there to check the wall clock.
+  /// If set, gives the duration of the last `run` in place of the wall clock.
   std::function<double()> own_seconds = {};
 };
 
@@ -44,25 +46,26 @@ class bench_run {
 
   [[nodiscard]] const bench_options& options() const noexcept { return options_; }
 
-  // What the user asked for, or else the default of the back end in use.
+  // These return the user's option, or else the default for the back end in use.
   [[nodiscard]] std::size_t size(std::size_t on_gpu, std::size_t on_host) const;
   [[nodiscard]] int repeat(int on_gpu, int on_host) const;
 
-  /// Why managed memory is left out, or nothing if it is not.
+  /// The reason why cases on managed memory are skipped. Empty if they run.
   [[nodiscard]] std::string managed_skipped() const;
 
-  /// Times the contenders in alternating turns, so that a drift in the machine hits all alike.
-  /// The warm-up and the last sample of each are verified.
-  std::vector<result> race(const workload& work, std::span<const contender> contenders, int repeat);
+  /// Takes `repeat` samples of each case, and records and returns the results. The cases alternate
+  /// every few samples, so that drift in the machine affects them equally. The warm-up and the last
+  /// sample of each case are verified.
+  std::vector<result> measure(const workload& work, std::span<const bench_case> cases, int repeat);
 
-  /// Keeps samples that were taken some other way.
+  /// Records samples that the caller has taken itself.
   result record(const std::string& name, const workload& work, std::vector<double> samples,
                 bool verified);
 
-  /// Keeps and prints why a case that has no table cannot run.
+  /// Records and prints the reason for skipping a case that appears in no table.
   void skip(const std::string& name, const std::string& reason);
 
-  /// Keeps a figure that is no timing.
+  /// Records a figure that is not a timing.
   void note(const std::string& name, const std::string& variant, const std::string& unit,
             double figure);
 

@@ -1,6 +1,6 @@
 #include "backend/backend.hpp"
-#include "bench/movers.hpp"
-#include "bench/peers.hpp"
+#include "bench/baseline.hpp"
+#include "bench/copy_cases.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "system/pages.hpp"
@@ -21,12 +21,12 @@ using detail::active_backend;
 
 void copy_by_kernel(const std::byte* src, std::byte* dst, std::size_t bytes) {
   active_backend().copy_strided({src, dst, static_cast<std::ptrdiff_t>(bytes)}, cudaStreamLegacy);
-  peers::wait();
+  baseline::wait();
 }
 
 void migrate(const std::byte* managed, std::size_t bytes, int device) {
   active_backend().prefetch(managed, bytes, device, cudaStreamLegacy);
-  peers::wait();
+  baseline::wait();
 }
 
 void touch_pages(const volatile std::byte* managed, std::size_t bytes) {
@@ -35,13 +35,13 @@ void touch_pages(const volatile std::byte* managed, std::size_t bytes) {
   }
 }
 
-std::vector<contender> managed_uploads(endpoints ends, std::size_t bytes, int device) {
-  const pattern all = pattern::dense(bytes);
+std::vector<bench_case> managed_uploads(endpoints ends, std::size_t bytes, int device) {
+  const copy_pattern all = copy_pattern::dense(bytes);
   const auto to_host = [bytes](const std::byte* src, std::byte* /*dst*/) {
     migrate(src, bytes, cudaCpuDeviceId);
   };
   const auto by_memcpy = [bytes](const std::byte* src, std::byte* dst) {
-    peers::memcpy(src, dst, bytes);
+    baseline::memcpy(src, dst, bytes);
   };
   const auto by_kernel = [bytes](const std::byte* src, std::byte* dst) {
     copy_by_kernel(src, dst, bytes);
@@ -51,13 +51,13 @@ std::vector<contender> managed_uploads(endpoints ends, std::size_t bytes, int de
     migrate(src, bytes, device);
     copy_by_kernel(src, dst, bytes);
   };
-  return {mover("managed", ends, all, by_memcpy, cache_state::cold, to_host),
-          mover("managed-faults", ends, all, by_kernel, cache_state::cold, to_host),
-          mover("managed-prefetch", ends, all, by_prefetch, cache_state::cold, to_host)};
+  return {copy_case("managed", ends, all, by_memcpy, cache_state::cold, to_host),
+          copy_case("managed-faults", ends, all, by_kernel, cache_state::cold, to_host),
+          copy_case("managed-prefetch", ends, all, by_prefetch, cache_state::cold, to_host)};
 }
 
-std::vector<contender> managed_downloads(endpoints ends, std::size_t bytes, int device) {
-  const pattern all = pattern::dense(bytes);
+std::vector<bench_case> managed_downloads(endpoints ends, std::size_t bytes, int device) {
+  const copy_pattern all = copy_pattern::dense(bytes);
   const auto to_host = [bytes](std::byte* /*src*/, const std::byte* dst) {
     migrate(dst, bytes, cudaCpuDeviceId);
   };
@@ -66,18 +66,19 @@ std::vector<contender> managed_downloads(endpoints ends, std::size_t bytes, int 
     copy_by_kernel(src, dst, bytes);
   };
   const auto by_memcpy = [bytes](const std::byte* src, std::byte* dst) {
-    peers::memcpy(src, dst, bytes);
+    baseline::memcpy(src, dst, bytes);
   };
   const auto by_faults = [bytes](std::byte* /*src*/, const std::byte* dst) {
     touch_pages(dst, bytes);
   };
-  return {mover("managed", ends, all, by_memcpy, cache_state::cold, to_host),
-          mover("managed-faults", ends, all, by_faults, cache_state::cold, write_on_device),
-          mover("managed-prefetch", ends, all, to_host, cache_state::cold, write_on_device)};
+  return {copy_case("managed", ends, all, by_memcpy, cache_state::cold, to_host),
+          copy_case("managed-faults", ends, all, by_faults, cache_state::cold, write_on_device),
+          copy_case("managed-prefetch", ends, all, to_host, cache_state::cold, write_on_device)};
 }
 
-/// A bare loop on the GPU's own clock, which shows what timing by the wall clock costs.
-contender pinned_by_events(endpoints ends, std::size_t bytes) {
+/// Times pinned copies with CUDA events, which shows how much overhead the wall clock's figures
+/// hold.
+bench_case pinned_by_events(endpoints ends, std::size_t bytes) {
   constexpr int copies = 3;
   struct timer {
     stream queue = stream();
@@ -85,20 +86,20 @@ contender pinned_by_events(endpoints ends, std::size_t bytes) {
     event end = event();
   };
   const auto marks = std::make_shared<timer>();
-  const contender bare =
-      mover("", ends, pattern::dense(bytes), [=](std::byte* src, std::byte* dst) {
+  const bench_case bare =
+      copy_case("", ends, copy_pattern::dense(bytes), [=](std::byte* src, std::byte* dst) {
         active_backend().copy(src, dst, bytes, marks->queue);
       });
   const auto loop = [=] {
     marks->start.record(marks->queue);
-    for (int turn = 0; turn < copies; ++turn) {
+    for (int iteration = 0; iteration < copies; ++iteration) {
       bare.prepare(false);
       bare.run();
     }
     marks->end.record(marks->queue);
     marks->queue.synchronize();
   };
-  // Spoiling the destination within the loop would be timed.
+  // Verification makes a separate copy, because poisoning inside the loop would be timed.
   const auto verify = [=] {
     bare.prepare(true);
     bare.run();
@@ -110,10 +111,10 @@ contender pinned_by_events(endpoints ends, std::size_t bytes) {
           }};
 }
 
-void print_direction(const std::vector<result>& race, int repeat) {
-  const result& pinned = *std::ranges::find(race, "pinned", &result::name);
+void print_direction(const std::vector<result>& results, int repeat) {
+  const result& pinned = *std::ranges::find(results, "pinned", &result::name);
   text_table rows{{"", "total ms", "GB/s", "of pinned"}};
-  for (const result& each : race) {
+  for (const result& each : results) {
     if (!each.verified) {
       rows.push_back(
           {each.name, "-", "-", "-", each.skipped.empty() ? "WRONG BYTES" : each.skipped});
@@ -148,30 +149,30 @@ void measure_copy(bench_run& run) {
     managed.emplace(memory_kind::managed, bytes);
   }
   for (const bool up : {true, false}) {
-    std::vector<contender> cases{
-        cuda_mover("pageable", crossing(up, pageable, device), bytes),
-        cuda_mover("pinned", crossing(up, pinned, device), bytes),
-        pinned_by_events(crossing(up, pinned, device), bytes),
-        cuda_mover("write-combined", crossing(up, combined, device), bytes),
-        mover("mapped", crossing(up, pinned, device), pattern::dense(bytes),
-              [bytes](std::byte* src, std::byte* dst) {
-                const auto seen_by_kernel = [](std::byte* data) {
-                  return static_cast<std::byte*>(active_backend().locate(data).device_address);
-                };
-                copy_by_kernel(seen_by_kernel(src), seen_by_kernel(dst), bytes);
-              })};
+    std::vector<bench_case> cases{
+        cuda_copy_case("pageable", endpoints_for(up, pageable, device), bytes),
+        cuda_copy_case("pinned", endpoints_for(up, pinned, device), bytes),
+        pinned_by_events(endpoints_for(up, pinned, device), bytes),
+        cuda_copy_case("write-combined", endpoints_for(up, combined, device), bytes),
+        copy_case("mapped", endpoints_for(up, pinned, device), copy_pattern::dense(bytes),
+                  [bytes](std::byte* src, std::byte* dst) {
+                    const auto seen_by_kernel = [](std::byte* data) {
+                      return static_cast<std::byte*>(active_backend().locate(data).device_address);
+                    };
+                    copy_by_kernel(seen_by_kernel(src), seen_by_kernel(dst), bytes);
+                  })};
     cases.back().skipped = maps ? "" : "this GPU cannot address host memory";
     if (managed) {
-      std::ranges::move((up ? managed_uploads : managed_downloads)(crossing(up, *managed, device),
-                                                                   bytes, device_number),
+      std::ranges::move((up ? managed_uploads : managed_downloads)(
+                            endpoints_for(up, *managed, device), bytes, device_number),
                         std::back_inserter(cases));
     } else {
       for (const char* name : {"managed", "managed-faults", "managed-prefetch"}) {
         cases.push_back({.name = name, .skipped = run.managed_skipped()});
       }
     }
-    cases.push_back(ferry_mover("ferry", crossing(up, pageable, device), bytes));
-    print_direction(run.race({"cold", direction_name(up), bytes}, cases, repeat), repeat);
+    cases.push_back(ferry_copy_case("ferry", endpoints_for(up, pageable, device), bytes));
+    print_direction(run.measure({"cold", direction_name(up), bytes}, cases, repeat), repeat);
   }
 }
 

@@ -1,6 +1,6 @@
 #include "bench/cublas.hpp"
 
-#include "bench/peers.hpp"
+#include "bench/baseline.hpp"
 #include "machine/machine.hpp"
 
 #include <ferry/device.hpp>
@@ -18,7 +18,8 @@ void* library() {
   return loaded;
 }
 
-/// Declaring the few calls by their arguments spares the build cuBLAS's headers.
+/// Calls a cuBLAS function by name. The prototype comes from the arguments, so that the build does
+/// not need cuBLAS's headers.
 template <class... Args>
 void call(const char* name, Args... args) {
   auto* function = reinterpret_cast<int (*)(Args...)>(dlsym(library(), name));
@@ -57,7 +58,7 @@ void multiply(const float_product& product) {
     return made;
   }();
   call_product<int>("cublasSgemm_v2", handle, product);
-  peers::wait();
+  baseline::wait();
 }
 
 void multiply_from_host(const float_product& product, int block_side) {

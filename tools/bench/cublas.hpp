@@ -15,10 +15,10 @@ struct float_product {
   float* c;
 };
 
-/// cuBLAS as a peer, in true FP32. It is loaded at run time, so that ferry starts without it.
+/// cuBLAS as a baseline, in true FP32. It is loaded at run time, so that ferry starts without it.
 namespace cublas {
 
-/// Why it cannot be used, or nothing if it can.
+/// The reason why cuBLAS cannot be used. Empty if it can.
 [[nodiscard]] std::string skipped();
 
 /// `cublasSgemm` on device memory, waited for.

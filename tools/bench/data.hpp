@@ -8,10 +8,11 @@
 
 namespace ferry::tools {
 
-/// The size of which a suite can hold its several buffers.
+/// The largest buffer size at which all of a suite's buffers still fit in host memory.
 [[nodiscard]] std::size_t largest_buffer();
 
-/// Refuses a buffer size that would end in the system's out-of-memory killer, not in a message.
+/// Throws `out_of_memory` if `bytes` exceeds `largest_buffer()`, so that the user gets a message
+/// and not the system's out-of-memory killer.
 void require_room(std::size_t bytes);
 
 /// Calls `visit(first, count)` for parts of [0, total), on many threads.

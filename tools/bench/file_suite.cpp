@@ -1,6 +1,6 @@
+#include "bench/baseline.hpp"
+#include "bench/copy_cases.hpp"
 #include "bench/data.hpp"
-#include "bench/movers.hpp"
-#include "bench/peers.hpp"
 #include "bench/plain_io.hpp"
 #include "bench/stopwatch.hpp"
 #include "bench/suites.hpp"
@@ -41,7 +41,7 @@ class file_bench {
         device_(memory_kind::device, bytes),
         arrived_(bytes),
         host_(padded(bytes + mib)) {
-    peers::memcpy(pinned_.data(), device_.data(), bytes);
+    baseline::memcpy(pinned_.data(), device_.data(), bytes);
     const stopwatch watch;
     save(npy_, whole());
     std::vector<named_array> tensors;
@@ -56,13 +56,14 @@ class file_bench {
     return time_to_save_;
   }
 
-  [[nodiscard]] contender pinned() {
-    return arrival("pinned", [this] { peers::memcpy(pinned_.data(), arrived_.data(), bytes_); });
+  [[nodiscard]] bench_case pinned() {
+    return upload_case("pinned",
+                       [this] { baseline::memcpy(pinned_.data(), arrived_.data(), bytes_); });
   }
 
   /// Opens the file inside the timing, and fills memory that exists already.
-  [[nodiscard]] contender load(bool as_model, bool cached) {
-    contender made = arrival("ferry", [this, as_model] {
+  [[nodiscard]] bench_case load(bool as_model, bool cached) {
+    bench_case made = upload_case("ferry", [this, as_model] {
       if (!as_model) {
         copy(ferry::open(npy_).get<std::byte, 1>(), arrived_);
         return;
@@ -77,21 +78,21 @@ class file_bench {
     return cached ? made : uncached(std::move(made), as_model ? model_ : npy_);
   }
 
-  [[nodiscard]] contender read(const plain_io& way) {
+  [[nodiscard]] bench_case read(const plain_io& way) {
     return uncached({.name = way.name(),
                      .run = [this, way] { way.read(npy_, host(fs::file_size(npy_))); },
-                     .prepare = [this](bool checked) { spoil_host(checked); },
+                     .prepare = [this](bool checked) { poison_host(checked); },
                      .verify = [this] { return holds_data(fs::file_size(npy_) - bytes_); },
                      .skipped = why_not(way)},
                     npy_);
   }
 
-  [[nodiscard]] contender write(const plain_io& way) {
+  [[nodiscard]] bench_case write(const plain_io& way) {
     return writer(
         way.name(), [this, way] { way.write(model_, {pinned_.data(), bytes_}); }, why_not(way));
   }
 
-  [[nodiscard]] contender write() {
+  [[nodiscard]] bench_case write() {
     return writer("ferry", [this] { save(model_, {{"all", whole()}}); }, "");
   }
 
@@ -119,7 +120,7 @@ class file_bench {
     return way.direct && !allows_direct_io(npy_) ? "this file system has no direct I/O" : "";
   }
 
-  void spoil_host(bool checked) const {
+  void poison_host(bool checked) const {
     if (checked) {
       for_each_part(host_.size(), [this](std::size_t first, std::size_t count) {
         std::memset(host_.data() + first, 0, count);
@@ -127,18 +128,18 @@ class file_bench {
     }
   }
 
-  contender arrival(std::string name, std::function<void()> run) {
+  bench_case upload_case(std::string name, std::function<void()> run) {
     return {.name = std::move(name),
             .run = std::move(run),
-            .prepare = [this](bool /*checked*/) { device_.spoil(arrived_.data(), bytes_); },
+            .prepare = [this](bool /*checked*/) { device_.poison(arrived_.data(), bytes_); },
             .verify =
                 [this] {
-                  peers::memcpy(arrived_.data(), host_.data(), bytes_);
+                  baseline::memcpy(arrived_.data(), host_.data(), bytes_);
                   return holds_data(0);
                 }};
   }
 
-  static contender uncached(contender reader, const fs::path& path) {
+  static bench_case uncached(bench_case reader, const fs::path& path) {
     reader.prepare = [before = reader.prepare, path](bool checked) {
       before(checked);
       evict(path);
@@ -150,7 +151,7 @@ class file_bench {
     return reader;
   }
 
-  contender writer(std::string name, std::function<void()> run, std::string skipped) {
+  bench_case writer(std::string name, std::function<void()> run, std::string skipped) {
     return {.name = std::move(name),
             .run = std::move(run),
             .prepare =
@@ -160,7 +161,7 @@ class file_bench {
                 },
             .verify =
                 [this] {
-                  spoil_host(true);
+                  poison_host(true);
                   plain_io{8, mib, false}.read(model_, host(fs::file_size(model_)));
                   return holds_data(fs::file_size(model_) - bytes_);
                 },
@@ -181,8 +182,8 @@ void measure_cached(bench_run& run, file_bench& files) {
   comparison cached;
   for (const char* format : {"npy", "safetensors"}) {
     const std::array cases{files.pinned(), files.load(format[0] == 's', true)};
-    cached.add(format, run.race({fmt::format("cached {}", format), "up", files.bytes()}, cases,
-                                run.repeat(5, 2)));
+    cached.add(format, run.measure({fmt::format("cached {}", format), "up", files.bytes()}, cases,
+                                   run.repeat(5, 2)));
   }
   cached.print(fmt::format("A file of {} in the page cache, to the GPU",
                            detail::format_byte_size(files.bytes())));
@@ -194,15 +195,15 @@ void measure_disk(bench_run& run, file_bench& files) {
   comparison cold;
   const std::array readers{files.read({16, mib, false}), files.read({16, 4 * mib, true}),
                            files.load(true, false)};
-  cold.add("read", run.race({"uncached", "up", bytes}, readers,
-                            run.repeat(run.options().brief ? 2 : 5, 1)));
+  cold.add("read", run.measure({"uncached", "up", bytes}, readers,
+                               run.repeat(run.options().brief ? 2 : 5, 1)));
   cold.print(fmt::format("{} from the disk, beside plain reads into host memory", size));
 
   comparison saves;
   const std::array writers{files.write({1, 4 * mib, false}), files.write({8, 4 * mib, true}),
                            files.write()};
-  saves.add("write and sync",
-            run.race({"save", "down", bytes}, writers, run.repeat(run.options().brief ? 1 : 3, 1)));
+  saves.add("write and sync", run.measure({"save", "down", bytes}, writers,
+                                          run.repeat(run.options().brief ? 1 : 3, 1)));
   saves.print(
       fmt::format("{} from the GPU to the disk, beside plain writes from host memory", size));
 }
@@ -218,7 +219,8 @@ void measure_file(bench_run& run) {
   measure_cached(run, *files);
 
   if (options.brief && !options.size) {
-    // Three readers and three writers, with their warm-ups.
+    // The disk cases pass over the file about this often: three readers and three writers, with
+    // their warm-ups.
     constexpr int passes = 15;
     const std::size_t fewer =
         size_within(std::chrono::seconds(20), bytes, passes * files->time_to_save());

@@ -1,5 +1,5 @@
 #include "backend/backend.hpp"
-#include "bench/prober.hpp"
+#include "bench/probe_runner.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "machine/machine.hpp"
@@ -20,7 +20,7 @@ namespace {
 using detail::format_byte_size;
 using detail::kib;
 using detail::mib;
-using probes::path;
+using probes::access_path;
 using std::uint32_t;
 
 class hierarchy {
@@ -28,46 +28,47 @@ class hierarchy {
   explicit hierarchy(bench_run& run) : run_(run), probe_(run.repeat(9, 1)) { probe_.warm_up(); }
 
   void inside_the_multiprocessor() {
-    add("registers", "operands", probe_.reread(path::registers, {}, {0, 0, 0}),
-        probe_.chase_on_chip(path::registers, 0));
+    add("registers", "operands", probe_.reread(access_path::registers, {}, {0, 0, 0}),
+        probe_.chase_on_chip(access_path::registers, 0));
     constexpr uint32_t mask = probes::small_table_bytes / 2 - 1;
     for (uint32_t ways = 1; ways <= 32; ways *= 2) {
       add("shared", ways == 1 ? "no conflict" : fmt::format("{}-way conflict", ways),
-          probe_.reread(path::shared, {}, {4 * ways, 128, mask}),
-          probe_.chase_on_chip(path::shared, 4 * ways));
+          probe_.reread(access_path::shared, {}, {4 * ways, 128, mask}),
+          probe_.chase_on_chip(access_path::shared, 4 * ways));
     }
     for (const uint32_t stride : {0U, 4U}) {
       add("constant", stride == 0 ? "uniform" : "divergent",
-          probe_.reread(path::constant, {}, {stride, 128, probes::constant_table_bytes / 2 - 1}),
-          probe_.chase_on_chip(path::constant, stride));
+          probe_.reread(access_path::constant, {},
+                        {stride, 128, probes::constant_table_bytes / 2 - 1}),
+          probe_.chase_on_chip(access_path::constant, stride));
     }
     const texture<uint4, 1> fetched(
         view<uint4, 1>(reinterpret_cast<uint4*>(table_.data()), {probes::small_table_bytes / 16}));
     add("texture", "cached",
-        probe_.reread(path::texture, {nullptr, fetched.get()}, {16, 512, mask}),
-        probe_.chase_on_chip(path::texture, 0));
-    add("L1", "hit", probe_.reread(path::cached, {table_.data()}, {16, 512, mask}),
-        probe_.chase_lines(path::cached, chain_.data(), 8 * kib));
+        probe_.reread(access_path::texture, {nullptr, fetched.get()}, {16, 512, mask}),
+        probe_.chase_on_chip(access_path::texture, 0));
+    add("L1", "hit", probe_.reread(access_path::cached, {table_.data()}, {16, 512, mask}),
+        probe_.chase_lines(access_path::cached, chain_.data(), 8 * kib));
   }
 
   void device_memory() {
     // Large GPUs keep a copy of a line in each half of L2.
     const auto half = static_cast<uint32_t>(std::bit_floor(card_.l2_bytes / 3) / 2);
     add("L2", "hit",
-        probe_.reread(path::uncached, {table_.data()},
+        probe_.reread(access_path::uncached, {table_.data()},
                       {16, half / 4 + 512, half - 1, half / probes::reads_per_round}),
-        probe_.chase_lines(path::uncached, chain_.data(), half));
-    const auto once = [&](path way, uint32_t stride, uint32_t shift = 0) {
+        probe_.chase_lines(access_path::uncached, chain_.data(), half));
+    const auto once = [&](access_path way, uint32_t stride, uint32_t shift = 0) {
       return probe_.read_once(way, table_.data(), table_.size(), stride, shift);
     };
-    coalesced_ = add("global", "coalesced", once(path::uncached, 16),
-                     probe_.chase_lines(path::uncached, chain_.data(), chain_.size()));
-    add("global", "4 B, aligned", once(path::words, 4));
-    add("global", "4 B, misaligned", once(path::words, 4, 4));
+    coalesced_ = add("global", "coalesced", once(access_path::uncached, 16),
+                     probe_.chase_lines(access_path::uncached, chain_.data(), chain_.size()));
+    add("global", "4 B, aligned", once(access_path::words, 4));
+    add("global", "4 B, misaligned", once(access_path::words, 4, 4));
     for (const uint32_t stride : {8U, 32U, 128U}) {
-      add("global", fmt::format("4 B, strided by {} B", stride), once(path::words, stride));
+      add("global", fmt::format("4 B, strided by {} B", stride), once(access_path::words, stride));
     }
-    add("global", "4 B, random", once(path::scattered, 32));
+    add("global", "4 B, random", once(access_path::scattered, 32));
   }
 
   void mapped_memory() {
@@ -78,16 +79,16 @@ class hierarchy {
     pinned_array<std::byte> host(256 * mib, pin_flags::mapped);
     probes::fill_table(host.device_data(), host.size());
     const bandwidth_samples reads =
-        probe_.read_once(path::uncached, host.device_data(), host.size(), 16);
+        probe_.read_once(access_path::uncached, host.device_data(), host.size(), 16);
     add("mapped", "host memory", reads,
-        probe_.chase_lines(path::uncached, host.device_data(), 16 * mib));
+        probe_.chase_lines(access_path::uncached, host.device_data(), 16 * mib));
   }
 
   void print_levels() {
     print_table(
         "Reading each level of the hierarchy (medians, in the bytes that threads asked for)",
         levels_, 2);
-    if (const double rated = prober::rated_memory_rate(); rated > 0) {
+    if (const double rated = probe_runner::rated_memory_rate(); rated > 0) {
       run_.note("global", "rated", "rated GB/s", rated);
       fmt::print("  Coalesced reads reach {:.2f} of the memory's rated {:.0f} GB/s.\n\n",
                  coalesced_ / rated, rated);
@@ -98,8 +99,8 @@ class hierarchy {
     text_table rows{{"working set", "cycles", "ns"}};
     for (std::size_t bytes = 16 * kib; bytes <= chain_.size(); bytes += std::bit_floor(bytes) / 2) {
       rows.push_back({format_byte_size(bytes)});
-      add_latency("chase", "random", bytes, probe_.chase_lines(path::cached, chain_.data(), bytes),
-                  rows.back());
+      add_latency("chase", "random", bytes,
+                  probe_.chase_lines(access_path::cached, chain_.data(), bytes), rows.back());
     }
     print_table("A pointer chase over growing working sets (medians)", rows);
     std::vector<std::string> steps;
@@ -109,7 +110,8 @@ class hierarchy {
   }
 
  private:
-  /// Returns the rate. How much a probe reads depends on the GPU, so its rows give no size.
+  /// Records a probe's samples and returns its rate. The rows carry no size, because the number of
+  /// bytes that a probe reads depends on the GPU.
   double add(const std::string& name, const std::string& variant, const bandwidth_samples& reads,
              const std::optional<latency_samples>& waits = {}) {
     const auto bytes = static_cast<double>(reads.bytes);
@@ -138,9 +140,9 @@ class hierarchy {
   bench_run& run_;
   const detail::device_properties& card_ =
       detail::active_backend().properties(run_.options().device);
-  prober probe_;
+  probe_runner probe_;
   device_array<std::byte> chain_{std::bit_ceil(4 * card_.l2_bytes)};
-  device_array<std::byte> table_ = prober::large_table();
+  device_array<std::byte> table_ = probe_runner::large_table();
   text_table levels_{{"", "", "GB/s", "B/clock/SM", "latency, cycles", "ns"}};
   double coalesced_ = 0;
 };

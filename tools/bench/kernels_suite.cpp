@@ -1,5 +1,5 @@
 #include "backend/backend.hpp"
-#include "bench/addends.hpp"
+#include "bench/add_operands.hpp"
 #include "bench/matrices.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
@@ -18,39 +18,40 @@ using detail::format_byte_size;
 using detail::mib;
 
 void measure_add(bench_run& run, std::size_t bytes) {
-  addends all(detail::divide_up(bytes, sizeof(float)));
-  // One thread would take many seconds over more.
-  addends few(std::min<std::size_t>(all.count, mib));
-  contender copy = all.adder(
-      "cudaMemcpy", true, [&] { peers::memcpy(all.gpu_a.data(), all.gpu_c.data(), all.bytes()); });
+  add_operands all(detail::divide_up(bytes, sizeof(float)));
+  // The single-thread kernel gets shorter vectors, or it would take many seconds.
+  add_operands few(std::min<std::size_t>(all.count, mib));
+  bench_case copy = all.add_case("cudaMemcpy", true, [&] {
+    baseline::memcpy(all.gpu_a.data(), all.gpu_c.data(), all.bytes());
+  });
   copy.verify = [&] {
-    peers::memcpy(all.gpu_c.data(), all.c.get(), all.bytes());
+    baseline::memcpy(all.gpu_c.data(), all.c.get(), all.bytes());
     return holds_for_all(all.count, [&](std::size_t at) { return all.c[at] == all.a[at]; });
   };
-  contender serial = few.adder("one thread", true, [&] {
+  bench_case serial = few.add_case("one thread", true, [&] {
     launch_add_on_one_thread(few.gpu_a.data(), few.gpu_b.data(), few.gpu_c.data(), few.count);
-    peers::wait();
+    baseline::wait();
   });
   serial.skipped = on_host_backend() ? "needs a GPU" : "";
-  const contender parallel =
-      all.adder("ferry", true, [&] { add(all.gpu_a, all.gpu_b, all.gpu_c); });
+  const bench_case parallel =
+      all.add_case("ferry", true, [&] { add(all.gpu_a, all.gpu_b, all.gpu_c); });
 
   text_table rows{{"", "operand", "GB/s", "x cudaMemcpy"}};
   double copy_rate = 0;
-  for (const auto& [entrant, operand_bytes, operands] :
+  for (const auto& [timed_case, operand_bytes, operands] :
        {std::tuple(copy, all.bytes(), 2U), std::tuple(serial, few.bytes(), 3U),
         std::tuple(parallel, all.bytes(), 3U)}) {
-    const int repeat = run.repeat(entrant.name == serial.name ? 3 : 50, 3);
+    const int repeat = run.repeat(timed_case.name == serial.name ? 3 : 50, 3);
     const result outcome =
-        run.race({"add", "device", operands * operand_bytes}, {&entrant, 1}, repeat).front();
+        run.measure({"add", "device", operands * operand_bytes}, {&timed_case, 1}, repeat).front();
     if (!outcome.verified) {
       rows.push_back(
-          {entrant.name, "-", "-", "-", outcome.skipped.empty() ? "WRONG" : outcome.skipped});
+          {timed_case.name, "-", "-", "-", outcome.skipped.empty() ? "WRONG" : outcome.skipped});
       continue;
     }
     const double rate = outcome.figure();
     copy_rate = copy_rate == 0 ? rate : copy_rate;
-    rows.push_back({entrant.name, format_byte_size(operand_bytes), format_result(outcome),
+    rows.push_back({timed_case.name, format_byte_size(operand_bytes), format_result(outcome),
                     fmt::format("{:.2f}", rate / copy_rate)});
   }
   print_table("Adding floats on the GPU (medians, in bytes read and written)", rows);
@@ -67,8 +68,8 @@ double global_reads(const float_product& product, detail::tile_extents tile) {
 }
 
 void measure_matmul(bench_run& run, matrices product) {
-  std::vector<contender> cases{
-      product.multiplier("cublasSgemm", true, [&] { cublas::multiply(product.on_gpu()); }),
+  std::vector<bench_case> cases{
+      product.matmul_case("cublasSgemm", true, [&] { cublas::multiply(product.on_gpu()); }),
       product.by_ferry("naive", true, {matmul_kernel::naive}),
       product.by_ferry("tiled", true, {matmul_kernel::tiled}), product.by_ferry("ferry", true)};
   cases.front().skipped = cublas::skipped();
@@ -82,19 +83,20 @@ void measure_matmul(bench_run& run, matrices product) {
        detail::tuned_float_tile(static_cast<std::ptrdiff_t>(size.m),
                                 static_cast<std::ptrdiff_t>(size.n), multiprocessors)}};
   const workload work = product.work("matmul", "device");
-  const std::vector<result> race = run.race(work, cases, run.repeat(5, 2));
+  const std::vector<result> results = run.measure(work, cases, run.repeat(5, 2));
   text_table rows{{"", "TFLOP/s", "x cuBLAS", "relative error", "tile", "global reads"}};
-  for (std::size_t index = 0; index < race.size(); ++index) {
-    const result& each = race[index];
+  for (std::size_t index = 0; index < results.size(); ++index) {
+    const result& each = results[index];
     if (!each.verified) {
       rows.push_back({each.name, each.skipped.empty() ? "WRONG" : each.skipped});
       continue;
     }
-    rows.push_back({each.name, format_result(each),
-                    race.front().verified
-                        ? fmt::format("{:.2f}", race.front().median_sample() / each.median_sample())
-                        : "-",
-                    fmt::format("{:.2e}", product.error_of(each.name))});
+    rows.push_back(
+        {each.name, format_result(each),
+         results.front().verified
+             ? fmt::format("{:.2f}", results.front().median_sample() / each.median_sample())
+             : "-",
+         fmt::format("{:.2e}", product.error_of(each.name))});
     run.note(each.name, work.variant, "relative error", product.error_of(each.name));
     if (const detail::tile_extents tile = tiles.at(index); tile.rows > 0) {
       rows.back().insert(rows.back().end(), {fmt::format("{}x{}", tile.rows, tile.columns),

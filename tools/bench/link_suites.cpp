@@ -1,8 +1,7 @@
-// What the link gives in both directions, to small copies, to each number of threads, to each NUMA
-// node and between GPUs.
+// The suites that measure the link: duplex, latency, workers, numa and peer.
 #include "backend/context.hpp"
-#include "bench/movers.hpp"
-#include "bench/peers.hpp"
+#include "bench/baseline.hpp"
+#include "bench/copy_cases.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "engine/tuning.hpp"
@@ -26,9 +25,9 @@ using detail::mib;
 
 std::size_t usual_size(const bench_run& run) { return run.size(256 * mib, 16 * mib); }
 
-/// Both directions as one case. `together` runs the two.
-contender both_ways(const std::string& name, const contender& up, const contender& down,
-                    std::function<void()> together) {
+/// Combines an upload and a download into one case. `together` runs both at once.
+bench_case both_ways(const std::string& name, const bench_case& up, const bench_case& down,
+                     std::function<void()> together) {
   return {.name = name,
           .run = std::move(together),
           .prepare =
@@ -39,7 +38,7 @@ contender both_ways(const std::string& name, const contender& up, const contende
           .verify = [=] { return up.verify() && down.verify(); }};
 }
 
-/// Holds staged copies to a number of threads while it lives.
+/// Limits the number of threads that staged copies use, while it lives.
 class thread_limit {
  public:
   explicit thread_limit(int threads) { limit_ = threads; }
@@ -65,19 +64,19 @@ void measure_duplex(bench_run& run) {
   arena_pair device(memory_kind::device, bytes);
   const std::array<stream, 2> streams{stream(), stream()};
   const auto queued = [&](bool up) {
-    return mover("", crossing(up, pinned, device), pattern::dense(bytes),
-                 [bytes, queue = streams.at(up ? 0 : 1).get()](std::byte* src, std::byte* dst) {
-                   active_backend().copy(src, dst, bytes, queue);
-                 });
+    return copy_case("", endpoints_for(up, pinned, device), copy_pattern::dense(bytes),
+                     [bytes, queue = streams.at(up ? 0 : 1).get()](std::byte* src, std::byte* dst) {
+                       active_backend().copy(src, dst, bytes, queue);
+                     });
   };
   const auto staged = [&](bool up) {
-    return mover("", crossing(up, pageable, device), pattern::dense(bytes),
-                 [bytes, queue = streams.at(up ? 0 : 1).get(), gpu = run.options().device](
-                     std::byte* src, std::byte* dst) {
-                   active_backend().set_device(gpu);
-                   copy_bytes(src, dst, bytes, queue);
-                   active_backend().synchronize(queue);
-                 });
+    return copy_case("", endpoints_for(up, pageable, device), copy_pattern::dense(bytes),
+                     [bytes, queue = streams.at(up ? 0 : 1).get(), gpu = run.options().device](
+                         std::byte* src, std::byte* dst) {
+                       active_backend().set_device(gpu);
+                       copy_bytes(src, dst, bytes, queue);
+                       active_backend().synchronize(queue);
+                     });
   };
   const std::array ways{queued(true), queued(false), staged(true), staged(false)};
   const std::array cases{both_ways("pinned", ways[0], ways[1],
@@ -93,7 +92,7 @@ void measure_duplex(bench_run& run) {
                          })};
   comparison table;
   table.add(format_byte_size(bytes) + " each way",
-            run.race({"cold", "both", 2 * bytes}, cases, run.repeat(15, 3)));
+            run.measure({"cold", "both", 2 * bytes}, cases, run.repeat(15, 3)));
   table.print("Both directions at once, summed; ferry from pageable memory on two threads");
 }
 
@@ -106,12 +105,12 @@ void measure_latency(bench_run& run) {
   for (const bool up : {true, false}) {
     for (const std::size_t bytes : sizes_up_to(largest, {4, 256, 4 * kib})) {
       const std::array cases{
-          cuda_mover("pinned", crossing(up, pinned, device), bytes, cache_state::hot),
-          cuda_mover("pageable", crossing(up, pageable, device), bytes, cache_state::hot),
-          ferry_mover("ferry", crossing(up, pageable, device), bytes, cache_state::hot)};
+          cuda_copy_case("pinned", endpoints_for(up, pinned, device), bytes, cache_state::hot),
+          cuda_copy_case("pageable", endpoints_for(up, pageable, device), bytes, cache_state::hot),
+          ferry_copy_case("ferry", endpoints_for(up, pageable, device), bytes, cache_state::hot)};
       table.add(fmt::format("{} {}", format_byte_size(bytes), direction_name(up)),
-                run.race({"hot", direction_name(up), bytes, figure_scale::microseconds()}, cases,
-                         run.repeat(200, 10)));
+                run.measure({"hot", direction_name(up), bytes, figure_scale::microseconds()}, cases,
+                            run.repeat(200, 10)));
     }
   }
   table.print("Small copies to completion, cache-hot");
@@ -127,10 +126,10 @@ void measure_workers(bench_run& run) {
     const thread_limit limit(static_cast<int>(threads));
     rows.push_back({std::to_string(threads)});
     for (const bool up : {true, false}) {
-      const std::array cases{ferry_mover("ferry", crossing(up, pageable, device), bytes)};
+      const std::array cases{ferry_copy_case("ferry", endpoints_for(up, pageable, device), bytes)};
       rows.back().push_back(
-          format_result(run.race({fmt::format("{} threads", threads), direction_name(up), bytes},
-                                 cases, run.repeat(5, 2))
+          format_result(run.measure({fmt::format("{} threads", threads), direction_name(up), bytes},
+                                    cases, run.repeat(5, 2))
                             .front()));
     }
   }
@@ -147,16 +146,18 @@ void measure_numa(bench_run& run) {
   for (const int node : nodes) {
     const std::string variant = fmt::format("node {}", node);
     try {
-      // With one node there is nothing to choose, and containers often forbid choosing.
+      // With one node there is no need to bind memory, and containers often forbid it.
       const std::optional<int> wanted = nodes.size() > 1 ? std::optional(node) : std::nullopt;
       arena_pair pageable(bytes, wanted);
       arena_pair pinned(bytes, wanted);
-      const std::array held{registration(pinned.source.all()), registration(pinned.sink.all())};
+      const std::array held{registration(pinned.source.all()),
+                            registration(pinned.destination.all())};
       for (const bool up : {true, false}) {
-        const std::array cases{cuda_mover("pinned", crossing(up, pinned, device), bytes),
-                               ferry_mover("ferry", crossing(up, pageable, device), bytes)};
+        const std::array cases{
+            cuda_copy_case("pinned", endpoints_for(up, pinned, device), bytes),
+            ferry_copy_case("ferry", endpoints_for(up, pageable, device), bytes)};
         table.add(fmt::format("{} {}", variant, direction_name(up)),
-                  run.race({variant, direction_name(up), bytes}, cases, run.repeat(5, 2)));
+                  run.measure({variant, direction_name(up), bytes}, cases, run.repeat(5, 2)));
       }
     } catch (const out_of_memory& failure) {
       run.skip(variant, failure.what());
@@ -180,22 +181,22 @@ void measure_peer(bench_run& run) {
       continue;
     }
     arena_pair theirs = arenas_on(there, bytes);
-    const auto race = [&](const std::string& variant) {
-      const endpoints ends{&ours.source, &theirs.sink};
-      const std::array cases{mover("cudaMemcpyPeer", ends, pattern::dense(bytes),
-                                   [=](std::byte* src, std::byte* dst) {
-                                     active_backend().copy_peer(
-                                         {src, dst, static_cast<std::ptrdiff_t>(bytes)}, here,
-                                         there, cudaStreamLegacy);
-                                     peers::wait();
-                                   }),
-                             ferry_mover("ferry", ends, bytes)};
-      table.add(variant, run.race({variant, "device", bytes}, cases, run.repeat(5, 2)));
+    const auto measure_pair = [&](const std::string& variant) {
+      const endpoints ends{&ours.source, &theirs.destination};
+      const std::array cases{copy_case("cudaMemcpyPeer", ends, copy_pattern::dense(bytes),
+                                       [=](std::byte* src, std::byte* dst) {
+                                         active_backend().copy_peer(
+                                             {src, dst, static_cast<std::ptrdiff_t>(bytes)}, here,
+                                             there, cudaStreamLegacy);
+                                         baseline::wait();
+                                       }),
+                             ferry_copy_case("ferry", ends, bytes)};
+      table.add(variant, run.measure({variant, "device", bytes}, cases, run.repeat(5, 2)));
     };
-    race(fmt::format("GPU {} to {}", here, there));
+    measure_pair(fmt::format("GPU {} to {}", here, there));
     const std::string direct = fmt::format("GPU {} to {}, with peer access", here, there);
-    if (const peers::direct_access access(there); access.granted()) {
-      race(direct);
+    if (const baseline::peer_access access(there); access.granted()) {
+      measure_pair(direct);
     } else {
       run.skip(direct, "these two cannot reach each other's memory");
     }

@@ -1,7 +1,7 @@
 #include "bench/matrices.hpp"
 
+#include "bench/baseline.hpp"
 #include "bench/data.hpp"
-#include "bench/peers.hpp"
 
 #include <ferry/fill.hpp>
 
@@ -18,7 +18,7 @@ namespace {
 
 device_array<float> uploaded(const float* values, std::size_t count) {
   device_array<float> gpu(count);
-  peers::memcpy(values, gpu.data(), gpu.size_bytes());
+  baseline::memcpy(values, gpu.data(), gpu.size_bytes());
   return gpu;
 }
 
@@ -51,9 +51,9 @@ workload matrices::work(const std::string& variant, const char* direction) const
        2e-12 * static_cast<double>(m_) * static_cast<double>(n_) * static_cast<double>(k_), true}};
 }
 
-contender matrices::multiplier(const std::string& name, bool writes_gpu,
-                               std::function<void()> run) {
-  const auto spoil = [this, writes_gpu](bool checked) {
+bench_case matrices::matmul_case(const std::string& name, bool writes_gpu,
+                                 std::function<void()> run) {
+  const auto poison = [this, writes_gpu](bool checked) {
     if (checked) {
       fill(std::span(writes_gpu ? gpu_c_.data() : c_.get(), m_ * n_),
            std::numeric_limits<float>::quiet_NaN());
@@ -61,25 +61,25 @@ contender matrices::multiplier(const std::string& name, bool writes_gpu,
   };
   const auto verify = [this, name, writes_gpu] {
     if (writes_gpu) {
-      peers::memcpy(gpu_c_.data(), c_.get(), gpu_c_.size_bytes());
+      baseline::memcpy(gpu_c_.data(), c_.get(), gpu_c_.size_bytes());
     }
     // FP32 stays well under this at any of these sizes, and TF32 does not.
     constexpr double most_error = 2e-5;
     errors_[name] = sampled_error();
     return errors_[name] < most_error;
   };
-  return {name, std::move(run), spoil, verify};
+  return {name, std::move(run), poison, verify};
 }
 
-contender matrices::by_ferry(const std::string& name, bool from_gpu,
-                             const matmul_options& options) {
-  return multiplier(name, from_gpu, [options, all = from_gpu ? on_gpu() : on_host()] {
+bench_case matrices::by_ferry(const std::string& name, bool from_gpu,
+                              const matmul_options& options) {
+  return matmul_case(name, from_gpu, [options, all = from_gpu ? on_gpu() : on_host()] {
     matmul(view<const float, 2>(all.a, {all.m, all.k}), view<const float, 2>(all.b, {all.k, all.n}),
            view<float, 2>(all.c, {all.m, all.n}), options);
   });
 }
 
-/// Over a grid of random rows and columns, the last of each among them.
+/// Estimates the relative error from a sample of elements, which includes the last row and column.
 double matrices::sampled_error() const {
   constexpr std::size_t side = 48;
   std::mt19937_64 random(m_);

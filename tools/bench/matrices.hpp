@@ -22,17 +22,18 @@ class matrices {
     return {m_, n_, k_, gpu_a_.data(), gpu_b_.data(), gpu_c_.data()};
   }
 
-  /// As "4096" or "1000x3000x5000".
+  /// The dimensions as text, such as "4096" or "1000x3000x5000".
   [[nodiscard]] std::string label() const;
   [[nodiscard]] workload work(const std::string& variant, const char* direction) const;
 
-  /// A contender whose `run` leaves the product in the `c` on the GPU, or else on the host.
-  [[nodiscard]] contender multiplier(const std::string& name, bool writes_gpu,
-                                     std::function<void()> run);
-  [[nodiscard]] contender by_ferry(const std::string& name, bool from_gpu,
-                                   const matmul_options& options = {});
+  /// Makes a case from `run`, which must leave the product on the GPU if `writes_gpu`, or else on
+  /// the host.
+  [[nodiscard]] bench_case matmul_case(const std::string& name, bool writes_gpu,
+                                       std::function<void()> run);
+  [[nodiscard]] bench_case by_ferry(const std::string& name, bool from_gpu,
+                                    const matmul_options& options = {});
 
-  /// The relative error against float64 that a contender's last check found.
+  /// The relative error against float64 that the named case had when it was last verified.
   [[nodiscard]] double error_of(const std::string& name) const { return errors_.at(name); }
 
  private:

@@ -1,7 +1,7 @@
 #include "backend/host/host_backend.hpp"
-#include "bench/addends.hpp"
+#include "bench/add_operands.hpp"
+#include "bench/copy_cases.hpp"
 #include "bench/matrices.hpp"
-#include "bench/movers.hpp"
 #include "bench/stopwatch.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
@@ -22,20 +22,21 @@ using detail::gib;
 using detail::mib;
 using word = std::uint32_t;
 
-/// Upload, a kernel that takes about as long, and download.
+/// A job that uploads data, runs a kernel tuned to take as long as the upload, and downloads the
+/// result.
 class scramble_job {
  public:
   scramble_job(std::size_t bytes, const std::byte* pinned)
       : count_(bytes / sizeof(word)), in_(count_), out_(count_) {
-    const double upload = seconds([&] { peers::memcpy(pinned, in_.data(), bytes); });
+    const double upload = seconds([&] { baseline::memcpy(pinned, in_.data(), bytes); });
     for (int attempt = 0; attempt < 4 && !on_host_backend(); ++attempt) {
       const double kernel = seconds([&] { run_whole(in_.data(), out_.data()); });
       rounds_ = static_cast<unsigned>(std::clamp(rounds_ * upload / kernel, 1.0, 1e5));
     }
   }
 
-  [[nodiscard]] pattern moved() const {
-    // The rounds compose into one step of the same form.
+  [[nodiscard]] copy_pattern pattern() const {
+    // The generator's rounds compose into a single multiply-add, which makes verification cheap.
     word factor = 1;
     word increment = 0;
     for (unsigned round = 0; round < rounds_; ++round) {
@@ -51,9 +52,9 @@ class scramble_job {
   }
 
   void serially(const std::byte* src, std::byte* dst) {
-    peers::memcpy(src, in_.data(), in_.size_bytes(), false);
+    baseline::memcpy(src, in_.data(), in_.size_bytes(), false);
     launch(in_.data(), out_.data(), count_, cudaStreamLegacy);
-    peers::memcpy(out_.data(), dst, out_.size_bytes(), false);
+    baseline::memcpy(out_.data(), dst, out_.size_bytes(), false);
   }
 
   /// The textbook way: chunks dealt to a few streams, each uploading, computing and downloading.
@@ -83,7 +84,7 @@ class scramble_job {
 
   void to_host(const std::byte* managed) const {
     active_backend().prefetch(managed, in_.size_bytes(), cudaCpuDeviceId, cudaStreamLegacy);
-    peers::wait();
+    baseline::wait();
   }
 
  private:
@@ -91,7 +92,7 @@ class scramble_job {
     return reinterpret_cast<word*>(detail::erase_pointer(data));
   }
 
-  /// Of the second of two runs.
+  /// Runs `action` twice and times the second run.
   static double seconds(const std::function<void()>& action) {
     action();
     const stopwatch watch;
@@ -101,7 +102,7 @@ class scramble_job {
 
   void run_whole(const word* in, word* out) const {
     launch(in, out, count_, cudaStreamLegacy);
-    peers::wait();
+    baseline::wait();
   }
 
   void launch(const word* in, word* out, std::size_t count, cudaStream_t queue) const {
@@ -127,15 +128,15 @@ class scramble_job {
   std::array<stream, 4> streams_{stream(), stream(), stream(), stream()};
 };
 
-/// A row for each case, beside the fastest of those whose names start with `baseline`.
-void print_race(const std::string& title, const std::vector<result>& race,
-                const std::string& baseline) {
+/// Prints a row for each case, compared with the fastest case whose name starts with `baseline`.
+void print_results(const std::string& title, const std::vector<result>& results,
+                   const std::string& baseline) {
   double best = 0;
-  for (const result& each : race) {
+  for (const result& each : results) {
     best = each.verified && each.name.starts_with(baseline) ? std::max(best, each.figure()) : best;
   }
-  text_table rows{{"", "ms", race.front().work.scale.unit, "x " + baseline}};
-  for (const result& each : race) {
+  text_table rows{{"", "ms", results.front().work.scale.unit, "x " + baseline}};
+  for (const result& each : results) {
     if (each.verified) {
       const double rate = each.figure();
       rows.push_back({each.name, format_figure(each.median_sample() * 1e3), format_result(each),
@@ -153,14 +154,14 @@ void measure_pipeline(bench_run& run, std::size_t bytes) {
   scramble_job job(bytes, pinned.source.data());
   const auto in = [&](const std::string& name, arena_pair& memory, copy_function work,
                       copy_function set_up = {}) {
-    return mover(name, {&memory.source, &memory.sink}, job.moved(), std::move(work),
-                 cache_state::cold, std::move(set_up));
+    return copy_case(name, {&memory.source, &memory.destination}, job.pattern(), std::move(work),
+                     cache_state::cold, std::move(set_up));
   };
   const auto serially = std::bind_front(&scramble_job::serially, &job);
   const auto by_ferry = std::bind_front(&scramble_job::by_ferry, &job);
-  std::vector<contender> slow{in("serial, pageable", pageable, serially),
-                              in("serial, pinned", pinned, serially)};
-  std::vector<contender> cases;
+  std::vector<bench_case> slow{in("serial, pageable", pageable, serially),
+                               in("serial, pinned", pinned, serially)};
+  std::vector<bench_case> cases;
   for (const std::size_t chunk_bytes : {4 * mib, 16 * mib, 64 * mib}) {
     cases.push_back(in("streams, pinned, " + format_byte_size(chunk_bytes), pinned,
                        [&job, chunk_bytes](const std::byte* src, std::byte* dst) {
@@ -178,29 +179,32 @@ void measure_pipeline(bench_run& run, std::size_t bytes) {
   cases.push_back(in("ferry, pinned", pinned, by_ferry));
   cases.push_back(in("ferry, pageable", pageable, by_ferry));
   const workload work{"pipeline", "both", bytes};
-  std::vector<result> all = run.race(work, slow, run.repeat(3, 2));
-  // The link's rate in both directions at once drifts by a tenth, so these take several turns.
-  std::ranges::move(run.race(work, cases, run.repeat(20, 2)), std::back_inserter(all));
-  print_race(
+  std::vector<result> all = run.measure(work, slow, run.repeat(3, 2));
+  // The link's duplex rate drifts by a tenth, so these cases take enough samples to alternate
+  // often.
+  std::ranges::move(run.measure(work, cases, run.repeat(20, 2)), std::back_inserter(all));
+  print_results(
       fmt::format("{} through a kernel about as long as its upload", format_byte_size(bytes)), all,
       "streams");
 }
 
 void measure_add_from_host(bench_run& run, std::size_t bytes) {
-  addends all(bytes / sizeof(float));
+  add_operands all(bytes / sizeof(float));
   const auto serially = [&] {
-    peers::memcpy(all.a.get(), all.gpu_a.data(), bytes, false);
-    peers::memcpy(all.b.get(), all.gpu_b.data(), bytes, false);
+    baseline::memcpy(all.a.get(), all.gpu_a.data(), bytes, false);
+    baseline::memcpy(all.b.get(), all.gpu_b.data(), bytes, false);
     add(all.gpu_a, all.gpu_b, all.gpu_c, cudaStreamLegacy);
-    peers::memcpy(all.gpu_c.data(), all.c.get(), bytes, false);
+    baseline::memcpy(all.gpu_c.data(), all.c.get(), bytes, false);
   };
   const auto by_ferry = [&] {
     add(std::span(all.a.get(), all.count), std::span(all.b.get(), all.count),
         std::span(all.c.get(), all.count));
   };
-  const std::array cases{all.adder("serial", false, serially), all.adder("ferry", false, by_ferry)};
-  print_race(fmt::format("Adding {} operands from and to pageable memory", format_byte_size(bytes)),
-             run.race({"add", "both", 3 * bytes}, cases, run.repeat(3, 2)), "serial");
+  const std::array cases{all.add_case("serial", false, serially),
+                         all.add_case("ferry", false, by_ferry)};
+  print_results(
+      fmt::format("Adding {} operands from and to pageable memory", format_byte_size(bytes)),
+      run.measure({"add", "both", 3 * bytes}, cases, run.repeat(3, 2)), "serial");
 }
 
 /// Returns the rate of ferry's kernel on the GPU's own memory.
@@ -209,41 +213,42 @@ double measure_matmul(bench_run& run, std::size_t side) {
   const float_product host = product.on_host();
   const float_product gpu = product.on_gpu();
   const std::size_t bytes = side * side * sizeof(float);
-  std::vector<contender> cases{product.multiplier("serial cublasSgemm", false, [&] {
-    peers::memcpy(host.a, detail::erase_pointer(gpu.a), bytes, false);
-    peers::memcpy(host.b, detail::erase_pointer(gpu.b), bytes, false);
+  std::vector<bench_case> cases{product.matmul_case("serial cublasSgemm", false, [&] {
+    baseline::memcpy(host.a, detail::erase_pointer(gpu.a), bytes, false);
+    baseline::memcpy(host.b, detail::erase_pointer(gpu.b), bytes, false);
     cublas::multiply(gpu);
-    peers::memcpy(gpu.c, host.c, bytes, false);
+    baseline::memcpy(gpu.c, host.c, bytes, false);
   })};
   for (const int block : {2048, 4096, 8192}) {
-    cases.push_back(product.multiplier(fmt::format("cublasXtSgemm, {}", block), false,
-                                       [host, block] { cublas::multiply_from_host(host, block); }));
+    cases.push_back(
+        product.matmul_case(fmt::format("cublasXtSgemm, {}", block), false,
+                            [host, block] { cublas::multiply_from_host(host, block); }));
   }
-  for (contender& each : cases) {
+  for (bench_case& each : cases) {
     each.skipped = cublas::skipped();
   }
   cases.push_back(product.by_ferry("ferry", false));
   cases.push_back(product.by_ferry("ferry, all on the GPU", true));
-  const std::vector<result> race =
-      run.race(product.work("matmul", "both"), cases, run.repeat(3, 2));
-  print_race(fmt::format("Multiplying floats from and to pageable memory, {}", side), race,
-             "serial");
-  return race.back().figure();
+  const std::vector<result> results =
+      run.measure(product.work("matmul", "both"), cases, run.repeat(3, 2));
+  print_results(fmt::format("Multiplying floats from and to pageable memory, {}", side), results,
+                "serial");
+  return results.back().figure();
 }
 
 void measure_huge_matmul(bench_run& run, double rate_on_gpu) {
   constexpr std::size_t side = 32768;
   constexpr std::size_t limit = 4 * gib;
   if (side * side * sizeof(float) > largest_buffer()) {
-    const contender left_out{.name = "ferry", .skipped = "needs 48 GiB of host memory"};
-    print_race("Multiplying floats, 32768",
-               run.race({"held matmul 32768", "both"}, {&left_out, 1}, 1), "ferry");
+    const bench_case left_out{.name = "ferry", .skipped = "needs 48 GiB of host memory"};
+    print_results("Multiplying floats, 32768",
+                  run.measure({"held matmul 32768", "both"}, {&left_out, 1}, 1), "ferry");
     return;
   }
   matrices product(side, side, side, false);
-  const contender ours = product.by_ferry("ferry", false, {.device_memory_limit = limit});
+  const bench_case ours = product.by_ferry("ferry", false, {.device_memory_limit = limit});
   const result outcome =
-      run.race(product.work("held matmul", "both"), {&ours, 1}, run.repeat(1, 1)).front();
+      run.measure(product.work("held matmul", "both"), {&ours, 1}, run.repeat(1, 1)).front();
   const double rate = outcome.figure();
   print_table(
       fmt::format("Multiplying floats from and to pageable memory, {}, in {} of device memory",

@@ -11,14 +11,14 @@ namespace ferry::tools {
 struct plain_io {
   int threads;
   std::size_t block_bytes;
-  /// Past the page cache, with `O_DIRECT`.
+  /// Whether to bypass the page cache, with `O_DIRECT`.
   bool direct;
 
   [[nodiscard]] std::string name() const;
 
   /// `memory` must be aligned to pages, and is padded to a whole number of them.
   void read(const std::filesystem::path& path, std::span<std::byte> memory) const;
-  /// Ends with a sync.
+  /// Writes the file and calls `fsync`.
   void write(const std::filesystem::path& path, std::span<std::byte> memory) const;
 };
 

@@ -17,12 +17,13 @@ class stopwatch {
     cycles_ = clock64();
   }
 
-  __device__ void stop(uint32_t outcome, reading* result) const {
+  __device__ void stop(uint32_t outcome, kernel_output* result) const {
     // The store needs the last access, and so keeps the clocks from being read before it.
     if (blockIdx.x == gridDim.x - 1) {
       *static_cast<volatile uint32_t*>(&result->outcome[threadIdx.x]) = outcome;
     }
-    // Never true, and stops the compiler from moving all the work into the branch above.
+    // This condition is never true. It stops the compiler from moving all the work into the branch
+    // above.
     if (outcome == 0x7FC0DEADU && cycles_ == -1) {
       result->cycles = 0;
     }
@@ -60,11 +61,12 @@ __device__ const uint32_t* shared_table(Word word) {
   return words;
 }
 
-template <path Way>
-__global__ void __launch_bounds__(block_threads) stream(table source, walk where, reading* result) {
+template <access_path Way>
+__global__ void __launch_bounds__(block_threads)
+    read_table(table source, read_pattern where, kernel_output* result) {
   [[maybe_unused]] const uint32_t* words = nullptr;
-  if constexpr (Way == path::shared) {
-    words = shared_table([](uint32_t offset) { return mixed(offset); });
+  if constexpr (Way == access_path::shared) {
+    words = shared_table([](uint32_t offset) { return hash(offset); });
   }
   const uint32_t thread = blockIdx.x * block_threads + threadIdx.x;
   const stopwatch watch;
@@ -74,15 +76,15 @@ __global__ void __launch_bounds__(block_threads) stream(table source, walk where
 #pragma unroll
     for (uint32_t read = 0; read < reads_per_round; ++read) {
       const uint32_t offset = where.offset(Way, thread, round, read);
-      if constexpr (Way == path::shared) {
+      if constexpr (Way == access_path::shared) {
         sum += word_at(words, offset);
-      } else if constexpr (Way == path::constant) {
+      } else if constexpr (Way == access_path::constant) {
         sum += word_at(constant_table, offset);
-      } else if constexpr (Way == path::texture) {
+      } else if constexpr (Way == access_path::texture) {
         sum += sum_of(tex1Dfetch<uint4>(source.texture, static_cast<int>(offset / 16)));
-      } else if constexpr (Way == path::cached) {
+      } else if constexpr (Way == access_path::cached) {
         sum += sum_of(__ldca(reinterpret_cast<const uint4*>(source.data + offset)));
-      } else if constexpr (Way == path::uncached) {
+      } else if constexpr (Way == access_path::uncached) {
         sum += sum_of(__ldcg(reinterpret_cast<const uint4*>(source.data + offset)));
       } else {
         sum += __ldcg(reinterpret_cast<const uint32_t*>(source.data + offset));
@@ -92,9 +94,11 @@ __global__ void __launch_bounds__(block_threads) stream(table source, walk where
   watch.stop(sum, result);
 }
 
-/// One chain has every operation wait for the last, and several keep the units busy.
+/// With one chain, each operation depends on the last, which measures latency. Several independent
+/// chains keep the arithmetic units busy, which measures throughput.
 template <unsigned Chains>
-__global__ void __launch_bounds__(block_threads) multiply_add(uint32_t rounds, reading* result) {
+__global__ void __launch_bounds__(block_threads)
+    multiply_add(uint32_t rounds, kernel_output* result) {
   const float factor = factor_for(threadIdx.x);
   float values[Chains];
 #pragma unroll
@@ -105,8 +109,8 @@ __global__ void __launch_bounds__(block_threads) multiply_add(uint32_t rounds, r
 #pragma unroll 1
   for (uint32_t round = 0; round < rounds; ++round) {
 #pragma unroll
-    for (unsigned turn = 0; turn < reads_per_round * operations_per_read; ++turn) {
-      values[turn % Chains] = fmaf(values[turn % Chains], factor, factor);
+    for (unsigned iteration = 0; iteration < reads_per_round * operations_per_read; ++iteration) {
+      values[iteration % Chains] = fmaf(values[iteration % Chains], factor, factor);
     }
   }
   uint32_t sum = 0;
@@ -117,20 +121,20 @@ __global__ void __launch_bounds__(block_threads) multiply_add(uint32_t rounds, r
   watch.stop(sum, result);
 }
 
-template <path Way>
+template <access_path Way>
 __global__ void chase(cudaTextureObject_t texture, uint32_t thread_stride, uint32_t hops,
-                      reading* result) {
+                      kernel_output* result) {
   [[maybe_unused]] const uint32_t* words = nullptr;
-  if constexpr (Way == path::shared) {
+  if constexpr (Way == access_path::shared) {
     words = shared_table([](uint32_t offset) { return next_in_chain(offset, small_table_bytes); });
   }
   uint32_t at = threadIdx.x * thread_stride;
   const stopwatch watch;
 #pragma unroll 32
   for (uint32_t hop = 0; hop < hops; ++hop) {
-    if constexpr (Way == path::shared) {
+    if constexpr (Way == access_path::shared) {
       at = word_at(words, at);
-    } else if constexpr (Way == path::constant) {
+    } else if constexpr (Way == access_path::constant) {
       at = word_at(constant_table, at);
     } else {
       at = tex1Dfetch<uint32_t>(texture, static_cast<int>(at));
@@ -139,9 +143,9 @@ __global__ void chase(cudaTextureObject_t texture, uint32_t thread_stride, uint3
   watch.stop(at, result);
 }
 
-template <path Way>
+template <access_path Way>
 __global__ void chase_addresses(const std::byte* data, uint32_t first, uint32_t untimed_hops,
-                                uint32_t hops, reading* result) {
+                                uint32_t hops, kernel_output* result) {
   using address = unsigned long long;
   const auto origin = reinterpret_cast<address>(data);
   address at = origin + address{first} * line_bytes;
@@ -150,7 +154,7 @@ __global__ void chase_addresses(const std::byte* data, uint32_t first, uint32_t 
     for (uint32_t hop = 0; hop < count; ++hop) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): the loads come for integers alone
       const auto* line = reinterpret_cast<const address*>(at);
-      at = Way == path::cached ? __ldca(line) : __ldcg(line);
+      at = Way == access_path::cached ? __ldca(line) : __ldcg(line);
     }
   };
   follow(untimed_hops);
@@ -161,7 +165,7 @@ __global__ void chase_addresses(const std::byte* data, uint32_t first, uint32_t 
 
 __global__ void fill_words(uint32_t* words, std::size_t count) {
   if (const std::size_t at = std::size_t{blockIdx.x} * block_threads + threadIdx.x; at < count) {
-    words[at] = mixed(static_cast<uint32_t>(4 * at));
+    words[at] = hash(static_cast<uint32_t>(4 * at));
   }
 }
 
@@ -188,40 +192,41 @@ void fill_table(std::byte* data, std::size_t bytes) {
 void fill_constant_table(bool as_chain) {
   std::vector<uint32_t> words;
   for (uint32_t offset = 0; offset < constant_table_bytes; offset += 4) {
-    words.push_back(as_chain ? next_in_chain(offset, constant_table_bytes / 2) : mixed(offset));
+    words.push_back(as_chain ? next_in_chain(offset, constant_table_bytes / 2) : hash(offset));
   }
   detail::require(cudaMemcpyToSymbol(constant_table, words.data(), constant_table_bytes),
                   "cudaMemcpyToSymbol");
 }
 
-void stream_through(path way, table source, const walk& where, unsigned blocks, reading* result) {
+void launch_reads(access_path way, table source, const read_pattern& where, unsigned blocks,
+                  kernel_output* result) {
   const auto run = [&](auto* kernel) {
     launch(kernel, blocks, block_threads, source, where, result);
   };
   switch (way) {
-    case path::registers:
+    case access_path::registers:
       launch(multiply_add<reads_per_round>, blocks, block_threads, where.rounds, result);
       break;
-    case path::shared: run(stream<path::shared>); break;
-    case path::constant: run(stream<path::constant>); break;
-    case path::texture: run(stream<path::texture>); break;
-    case path::cached: run(stream<path::cached>); break;
-    case path::uncached: run(stream<path::uncached>); break;
-    case path::words: run(stream<path::words>); break;
-    case path::scattered: run(stream<path::scattered>); break;
+    case access_path::shared: run(read_table<access_path::shared>); break;
+    case access_path::constant: run(read_table<access_path::constant>); break;
+    case access_path::texture: run(read_table<access_path::texture>); break;
+    case access_path::cached: run(read_table<access_path::cached>); break;
+    case access_path::uncached: run(read_table<access_path::uncached>); break;
+    case access_path::words: run(read_table<access_path::words>); break;
+    case access_path::scattered: run(read_table<access_path::scattered>); break;
   }
 }
 
-void chase_on_chip(path way, cudaTextureObject_t texture, uint32_t thread_stride, uint32_t hops,
-                   reading* result) {
+void chase_on_chip(access_path way, cudaTextureObject_t texture, uint32_t thread_stride,
+                   uint32_t hops, kernel_output* result) {
   constexpr unsigned warp = 32;
-  if (way == path::registers) {
+  if (way == access_path::registers) {
     launch(multiply_add<1>, 1, warp, hops / (reads_per_round * operations_per_read), result);
-  } else if (way == path::texture) {
-    launch(chase<path::texture>, 1, warp, texture, thread_stride, hops, result);
+  } else if (way == access_path::texture) {
+    launch(chase<access_path::texture>, 1, warp, texture, thread_stride, hops, result);
   } else {
-    launch(way == path::shared ? chase<path::shared> : chase<path::constant>, 1, warp, texture,
-           thread_stride, hops, result);
+    launch(way == access_path::shared ? chase<access_path::shared> : chase<access_path::constant>,
+           1, warp, texture, thread_stride, hops, result);
   }
 }
 
@@ -229,10 +234,11 @@ void link_lines(std::byte* data, const uint32_t* next, uint32_t lines) {
   launch(store_links, lines / block_threads + 1, block_threads, data, next, lines);
 }
 
-void chase_lines(path way, const std::byte* data, uint32_t first, uint32_t untimed_hops,
-                 uint32_t hops, reading* result) {
-  launch(way == path::cached ? chase_addresses<path::cached> : chase_addresses<path::uncached>, 1,
-         1, data, first, untimed_hops, hops, result);
+void chase_lines(access_path way, const std::byte* data, uint32_t first, uint32_t untimed_hops,
+                 uint32_t hops, kernel_output* result) {
+  launch(way == access_path::cached ? chase_addresses<access_path::cached>
+                                    : chase_addresses<access_path::uncached>,
+         1, 1, data, first, untimed_hops, hops, result);
 }
 
 }  // namespace ferry::tools::probes

@@ -24,7 +24,7 @@ struct figure_scale {
   [[nodiscard]] static figure_scale microseconds() { return {"us", 1e6}; }
 };
 
-/// What the cases of one comparison all do.
+/// The work that all the cases of one comparison perform.
 struct workload {
   std::string variant;
   /// "up", "down", "both", "device" or "none".
@@ -37,7 +37,7 @@ struct result {
   std::string suite;
   std::string name;
   workload work;
-  /// In seconds, where the case is timed.
+  /// The samples, which are seconds for a timed case.
   std::vector<double> samples = {};
   bool verified = false;
   /// Why the case did not run, if it did not.

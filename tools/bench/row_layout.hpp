@@ -1,8 +1,8 @@
 #pragma once
 
+#include "bench/baseline.hpp"
+#include "bench/copy_cases.hpp"
 #include "bench/data.hpp"
-#include "bench/movers.hpp"
-#include "bench/peers.hpp"
 
 #include <ferry/copy.hpp>
 
@@ -19,7 +19,7 @@ struct row_layout {
 
   [[nodiscard]] std::size_t bytes() const { return count * width; }
 
-  [[nodiscard]] pattern moved() const {
+  [[nodiscard]] copy_pattern pattern() const {
     return {count * src_pitch, count * dst_pitch,
             [rows = *this](const std::byte* src, const std::byte* dst) {
               return holds_for_all(
@@ -32,24 +32,26 @@ struct row_layout {
             }};
   }
 
-  [[nodiscard]] contender by_cuda(endpoints ends) const {
+  [[nodiscard]] bench_case by_cuda(endpoints ends) const {
     const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
     detail::shape form{.run = number(width)};
     form.push({number(count), number(src_pitch), number(dst_pitch)});
-    return mover("cudaMemcpy2D", ends, moved(), [form](const std::byte* src, std::byte* dst) {
-      peers::memcpy_2d({src, dst, form.bytes(), &form});
+    return copy_case("cudaMemcpy2D", ends, pattern(), [form](const std::byte* src, std::byte* dst) {
+      baseline::memcpy_2d({src, dst, form.bytes(), &form});
     });
   }
 
-  /// As a volume, if there are several `slices`.
-  [[nodiscard]] contender by_ferry(endpoints ends, std::size_t slices = 1) const {
-    return mover("ferry", ends, moved(), [rows = *this, slices](std::byte* src, std::byte* dst) {
-      const std::size_t height = rows.count / slices;
-      const auto side = [&](std::byte* data, std::size_t pitch) {
-        return view<std::byte, 3>(data, {slices, height, rows.width}, {height * pitch, pitch, 1});
-      };
-      copy(side(src, rows.src_pitch), side(dst, rows.dst_pitch));
-    });
+  /// Makes the case for `ferry::copy`. With several `slices`, the rows form a 3D array.
+  [[nodiscard]] bench_case by_ferry(endpoints ends, std::size_t slices = 1) const {
+    return copy_case("ferry", ends, pattern(),
+                     [rows = *this, slices](std::byte* src, std::byte* dst) {
+                       const std::size_t height = rows.count / slices;
+                       const auto side = [&](std::byte* data, std::size_t pitch) {
+                         return view<std::byte, 3>(data, {slices, height, rows.width},
+                                                   {height * pitch, pitch, 1});
+                       };
+                       copy(side(src, rows.src_pitch), side(dst, rows.dst_pitch));
+                     });
   }
 };
 

@@ -4,7 +4,7 @@
 
 namespace ferry::tools {
 
-/// The wall clock's time since it was made.
+/// Measures the wall-clock time since its construction.
 class stopwatch {
  public:
   [[nodiscard]] std::chrono::duration<double> elapsed() const noexcept {

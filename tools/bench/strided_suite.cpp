@@ -1,5 +1,5 @@
+#include "bench/copy_cases.hpp"
 #include "bench/data.hpp"
-#include "bench/movers.hpp"
 #include "bench/row_layout.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
@@ -38,13 +38,13 @@ class strided_suite {
       for (const std::size_t width : widths) {
         const row_layout rows{count_of(width), width, up ? 2 * width : width,
                               up ? width : 2 * width};
-        const endpoints ends = crossing(up, host, device_);
+        const endpoints ends = endpoints_for(up, host, device_);
         const std::array cases{rows.by_cuda(ends), dense_pinned(up, rows.bytes()),
                                rows.by_ferry(ends)};
         table.add(fmt::format("{} {}", format_byte_size(width), direction_name(up)),
-                  run_.race({fmt::format("{} rows of {} B", memory, width), direction_name(up),
-                             rows.bytes()},
-                            cases, width < 1024 ? run_.repeat(3, 2) : repeat_));
+                  run_.measure({fmt::format("{} rows of {} B", memory, width), direction_name(up),
+                                rows.bytes()},
+                               cases, width < 1024 ? run_.repeat(3, 2) : repeat_));
       }
     }
     table.print(fmt::format(
@@ -58,11 +58,11 @@ class strided_suite {
     comparison table;
     for (const std::size_t width : widths) {
       const row_layout rows{count_of(width), width, 2 * width, width};
-      const endpoints ends{&device_.source, &device_.sink};
+      const endpoints ends{&device_.source, &device_.destination};
       const std::array cases{rows.by_cuda(ends), rows.by_ferry(ends)};
       table.add(format_byte_size(width),
-                run_.race({fmt::format("device rows of {} B", width), "device", rows.bytes()},
-                          cases, 4 * repeat_));
+                run_.measure({fmt::format("device rows of {} B", width), "device", rows.bytes()},
+                             cases, 4 * repeat_));
     }
     table.print("Rows gathered within the GPU, from a pitch of twice their width");
   }
@@ -70,19 +70,19 @@ class strided_suite {
   void layouts() {
     comparison table;
     for (const bool up : {true, false}) {
-      const auto add = [&](const std::string& variant, std::size_t bytes, const contender& ours) {
-        const std::array cases{dense_pinned(up, bytes),
-                               ferry_mover("dense ferry", crossing(up, pageable_, device_), bytes),
-                               ours};
+      const auto add = [&](const std::string& variant, std::size_t bytes, const bench_case& ours) {
+        const std::array cases{
+            dense_pinned(up, bytes),
+            ferry_copy_case("dense ferry", endpoints_for(up, pageable_, device_), bytes), ours};
         table.add(fmt::format("{} {}", variant, direction_name(up)),
-                  run_.race({variant, direction_name(up), bytes}, cases, 2 * repeat_));
+                  run_.measure({variant, direction_name(up), bytes}, cases, 2 * repeat_));
       };
       for (const auto& [variant, width, slices] :
            {std::tuple("pitched 2D", 20000U, 1U), std::tuple("pitched 3D", 2000U, 128U)}) {
         const std::size_t pitch = detail::pitch_for(width);
         const row_layout rows{bytes_ / width / slices * slices, width, up ? width : pitch,
                               up ? pitch : width};
-        add(variant, rows.bytes(), rows.by_ferry(crossing(up, pageable_, device_), slices));
+        add(variant, rows.bytes(), rows.by_ferry(endpoints_for(up, pageable_, device_), slices));
       }
       for (const std::size_t width : {4096U, 32768U}) {
         add(fmt::format("separate rows of {} B", width), bytes_ / width * width,
@@ -101,43 +101,44 @@ class strided_suite {
  private:
   static constexpr std::array<std::size_t, 7> widths{4, 16, 64, 256, 1024, 4096, 65536};
 
-  /// `cudaMemcpy2D` takes seconds for more rows than this.
+  /// The number of rows to copy. It is capped because `cudaMemcpy2D` would take seconds for more.
   [[nodiscard]] std::size_t count_of(std::size_t width) const {
     return std::min(bytes_ / width, bytes_ / 16);
   }
 
-  contender dense_pinned(bool up, std::size_t bytes) {
-    return cuda_mover("dense pinned", crossing(up, pinned_, device_), bytes);
+  bench_case dense_pinned(bool up, std::size_t bytes) {
+    return cuda_copy_case("dense pinned", endpoints_for(up, pinned_, device_), bytes);
   }
 
-  contender transposed(bool up, std::size_t side) {
+  bench_case transposed(bool up, std::size_t side) {
     const std::size_t bytes = side * side * sizeof(float);
-    const pattern moved{bytes, bytes, [side](const std::byte* src, const std::byte* dst) {
-                          return holds_for_all(side * side, [&](std::size_t index) {
-                            const std::size_t mirrored = index % side * side + index / side;
-                            return std::memcmp(src + mirrored * sizeof(float),
-                                               dst + index * sizeof(float), sizeof(float)) == 0;
-                          });
-                        }};
-    return mover("ferry", crossing(up, pageable_, device_), moved,
-                 [side](std::byte* src, std::byte* dst) {
-                   copy(matrix(src, side).transposed(), matrix(dst, side));
-                 });
+    const copy_pattern pattern{bytes, bytes, [side](const std::byte* src, const std::byte* dst) {
+                                 return holds_for_all(side * side, [&](std::size_t index) {
+                                   const std::size_t mirrored = index % side * side + index / side;
+                                   return std::memcmp(src + mirrored * sizeof(float),
+                                                      dst + index * sizeof(float),
+                                                      sizeof(float)) == 0;
+                                 });
+                               }};
+    return copy_case("ferry", endpoints_for(up, pageable_, device_), pattern,
+                     [side](std::byte* src, std::byte* dst) {
+                       copy(matrix(src, side).transposed(), matrix(dst, side));
+                     });
   }
 
-  contender through_cuda_array(bool up, std::size_t side) {
+  bench_case through_cuda_array(bool up, std::size_t side) {
     const std::size_t bytes = side * side * sizeof(float);
     const auto image = std::make_shared<cuda_array<float, 2>>(dims<2>(side, side));
     const auto write = [=](std::byte* src, std::byte* /*dst*/) { copy(matrix(src, side), *image); };
     const auto read = [=](std::byte* /*src*/, std::byte* dst) { copy(*image, matrix(dst, side)); };
     if (!up) {
-      return mover("ferry", crossing(up, pageable_, device_), pattern::dense(bytes), read,
-                   cache_state::cold, write);
+      return copy_case("ferry", endpoints_for(up, pageable_, device_), copy_pattern::dense(bytes),
+                       read, cache_state::cold, write);
     }
     const auto checked_at = std::make_shared<std::byte*>();
-    contender upload = mover(
-        "ferry", crossing(up, pageable_, device_), pattern::dense(bytes), write, cache_state::cold,
-        [checked_at](std::byte* /*src*/, std::byte* dst) { *checked_at = dst; });
+    bench_case upload = copy_case(
+        "ferry", endpoints_for(up, pageable_, device_), copy_pattern::dense(bytes), write,
+        cache_state::cold, [checked_at](std::byte* /*src*/, std::byte* dst) { *checked_at = dst; });
     upload.verify = [=, verify = std::move(upload.verify)] {
       read(nullptr, *checked_at);
       return verify();
@@ -145,14 +146,14 @@ class strided_suite {
     return upload;
   }
 
-  /// Several sets of rows take turns, so that each is cold.
-  contender separate_rows(bool up, std::size_t count, std::size_t width, bool shuffled) {
+  /// The samples rotate through several sets of rows, so that each set is uncached when it is used.
+  bench_case separate_rows(bool up, std::size_t count, std::size_t width, bool shuffled) {
     using matrix_rows = std::vector<std::vector<std::byte>>;
     struct state {
       std::array<matrix_rows, 3> sets;
-      std::size_t turn = 0;
+      std::size_t sample = 0;
       std::byte* on_device = nullptr;
-      matrix_rows& rows() { return sets.at(turn % sets.size()); }
+      matrix_rows& rows() { return sets.at(sample % sets.size()); }
     };
     const auto now = std::make_shared<state>();
     const std::size_t bytes = count * width;
@@ -165,7 +166,7 @@ class strided_suite {
         std::ranges::shuffle(rows, std::mt19937(1));
       }
     }
-    arena* device = up ? &device_.sink : &device_.source;
+    arena* device = up ? &device_.destination : &device_.source;
     return {.name = "ferry",
             .run =
                 [=] {
@@ -174,10 +175,10 @@ class strided_suite {
                 },
             .prepare =
                 [=](bool checked) {
-                  ++now->turn;
+                  ++now->sample;
                   now->on_device = device->next(bytes);
                   if (checked && up) {
-                    device->spoil(now->on_device, bytes);
+                    device->poison(now->on_device, bytes);
                   } else if (checked) {
                     std::ranges::for_each(now->rows(),
                                           [](auto& row) { std::ranges::fill(row, std::byte{0}); });

@@ -1,5 +1,5 @@
-#include "bench/movers.hpp"
-#include "bench/peers.hpp"
+#include "bench/baseline.hpp"
+#include "bench/copy_cases.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
 #include "system/byte_size.hpp"
@@ -34,19 +34,20 @@ class sweep {
 
   void busy(bool up, cache_state cache) {
     const char* variant = cache == cache_state::cold ? "cold" : "hot";
-    // No cache holds more.
+    // Hot copies stop at 256 MiB, since no cache holds more.
     const std::size_t largest =
         cache == cache_state::cold ? largest_ : std::min(largest_, 256 * mib);
     text_table rows;
     for (const std::size_t bytes :
          sizes_up_to(largest, {4 * kib, 16 * kib, 64 * kib, 256 * kib, 512 * kib, mib, 2 * mib,
                                4 * mib, 16 * mib, 128 * mib})) {
-      const std::array cases{cuda_mover("pageable", crossing(up, pageable_, device_), bytes, cache),
-                             ferry_mover("ferry", crossing(up, pageable_, device_), bytes, cache),
-                             cuda_mover("pinned", crossing(up, pinned_, device_), bytes, cache)};
+      const std::array cases{
+          cuda_copy_case("pageable", endpoints_for(up, pageable_, device_), bytes, cache),
+          ferry_copy_case("ferry", endpoints_for(up, pageable_, device_), bytes, cache),
+          cuda_copy_case("pinned", endpoints_for(up, pinned_, device_), bytes, cache)};
       const int repeat =
           run_.repeat(static_cast<int>(std::clamp<std::size_t>(2 * gib / bytes, 5, 200)), 5);
-      add_row(rows, run_.race({variant, direction_name(up), bytes}, cases, repeat));
+      add_row(rows, run_.measure({variant, direction_name(up), bytes}, cases, repeat));
     }
     print_table(fmt::format("Cache-{}, {} (medians)", variant, direction_name(up)), rows);
   }
@@ -56,31 +57,32 @@ class sweep {
     for (const std::size_t bytes :
          sizes_up_to(std::min(largest_, 2 * mib), {4 * kib, 256 * kib, mib})) {
       std::array cases{
-          cuda_mover("pageable", crossing(up, pageable_, device_), bytes, cache_state::hot),
-          ferry_mover("ferry", crossing(up, pageable_, device_), bytes, cache_state::hot)};
-      for (contender& each : cases) {
+          cuda_copy_case("pageable", endpoints_for(up, pageable_, device_), bytes,
+                         cache_state::hot),
+          ferry_copy_case("ferry", endpoints_for(up, pageable_, device_), bytes, cache_state::hot)};
+      for (bench_case& each : cases) {
         each.prepare = [prepare = std::move(each.prepare)](bool checked) {
           prepare(checked);
           std::this_thread::sleep_for(100ms);
         };
       }
-      add_row(rows, run_.race({"idle", direction_name(up), bytes}, cases, run_.repeat(10, 2)));
+      add_row(rows, run_.measure({"idle", direction_name(up), bytes}, cases, run_.repeat(10, 2)));
     }
     print_table(fmt::format("After 100 ms of idleness, {} (medians)", direction_name(up)), rows);
   }
 
   void into_untouched_pages() {
     const std::size_t bytes = largest_;
-    const std::array cases{into_new_memory("pageable", device_.source, bytes,
+    const std::array cases{new_memory_case("pageable", device_.source, bytes,
                                            [bytes](const std::byte* src, std::byte* dst) {
-                                             peers::memcpy(src, dst, bytes, false);
+                                             baseline::memcpy(src, dst, bytes, false);
                                            }),
-                           into_new_memory("ferry", device_.source, bytes,
+                           new_memory_case("ferry", device_.source, bytes,
                                            [bytes](const std::byte* src, std::byte* dst) {
                                              copy_bytes(src, dst, bytes);
                                            })};
     text_table rows;
-    add_row(rows, run_.race({"untouched", "down", bytes}, cases, run_.repeat(3, 2)));
+    add_row(rows, run_.measure({"untouched", "down", bytes}, cases, run_.repeat(3, 2)));
     print_table("Into newly allocated memory, down (medians)", rows);
   }
 
@@ -100,25 +102,25 @@ class sweep {
   }
 
  private:
-  /// The race is of `cudaMemcpy`, ferry and perhaps pinned memory.
-  static void add_row(text_table& rows, const std::vector<result>& race) {
-    const bool with_pinned = race.size() > 2;
+  /// `results` holds `cudaMemcpy` from pageable memory, ferry, and optionally pinned memory.
+  static void add_row(text_table& rows, const std::vector<result>& results) {
+    const bool with_pinned = results.size() > 2;
     if (rows.empty()) {
       rows.push_back({"", "pageable us", "ferry us", "pageable GB/s", "ferry GB/s", "x pageable"});
       if (with_pinned) {
         rows.back().insert(rows.back().end(), {"pinned GB/s", "x pinned"});
       }
     }
-    const result& plain = race[0];
-    const result& ours = race[1];
-    const auto times = [&](const result& peer) {
-      return fmt::format("{:.2f}", peer.median_sample() / ours.median_sample());
+    const result& plain = results[0];
+    const result& ours = results[1];
+    const auto times = [&](const result& other) {
+      return fmt::format("{:.2f}", other.median_sample() / ours.median_sample());
     };
     rows.push_back({format_byte_size(ours.work.bytes), format_figure(plain.median_sample() * 1e6),
                     format_figure(ours.median_sample() * 1e6), format_result(plain),
                     format_result(ours), times(plain)});
     if (with_pinned) {
-      rows.back().insert(rows.back().end(), {format_result(race[2]), times(race[2])});
+      rows.back().insert(rows.back().end(), {format_result(results[2]), times(results[2])});
     }
   }
 

@@ -20,21 +20,21 @@ void print_table(const std::string& title, const text_table& rows, std::size_t l
 
 std::string format_result(const result& measured) { return format_with_spread(measured.as_row()); }
 
-void comparison::add(const std::string& label, std::span<const result> race) {
-  const result& ours = race.back();
-  const std::span<const result> peers = race.first(race.size() - 1);
+void comparison::add(const std::string& label, std::span<const result> results) {
+  const result& ours = results.back();
+  const std::span<const result> others = results.first(results.size() - 1);
   if (rows_.empty()) {
     unit_ = ours.work.scale.unit;
     auto& header = rows_.emplace_back(1, "");
-    for (const result& each : race) {
+    for (const result& each : results) {
       header.push_back(each.name);
     }
-    for (const result& peer : peers) {
-      header.push_back("x " + peer.name);
+    for (const result& other : others) {
+      header.push_back("x " + other.name);
     }
   }
   auto& cells = rows_.emplace_back(1, label);
-  for (const result& each : race) {
+  for (const result& each : results) {
     if (!each.skipped.empty()) {
       cells.emplace_back("-");
       if (const std::string note = each.name + ": " + each.skipped;
@@ -45,9 +45,9 @@ void comparison::add(const std::string& label, std::span<const result> race) {
       cells.push_back(format_result(each));
     }
   }
-  for (const result& peer : peers) {
-    cells.push_back(peer.verified && ours.verified
-                        ? fmt::format("{:.2f}", peer.median_sample() / ours.median_sample())
+  for (const result& other : others) {
+    cells.push_back(other.verified && ours.verified
+                        ? fmt::format("{:.2f}", other.median_sample() / ours.median_sample())
                         : "-");
   }
 }

@@ -15,11 +15,11 @@ void print_table(const std::string& title, const text_table& rows, std::size_t l
 /// The figure with its spread.
 [[nodiscard]] std::string format_result(const result& measured);
 
-/// Races with the same cases, a row each: every case's figure, then how many times as fast as
-/// each other case the last one is.
+/// A table with one row for each workload, all measured with the same cases. A row shows every
+/// case's figure, and then the speed-up of the last case over each of the others.
 class comparison {
  public:
-  void add(const std::string& label, std::span<const result> race);
+  void add(const std::string& label, std::span<const result> results);
   void print(const std::string& title) const;
 
  private:

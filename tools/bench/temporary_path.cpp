@@ -12,10 +12,10 @@
 namespace ferry::tools {
 namespace {
 
-std::array<std::atomic<const char*>, 4> living{};
+std::array<std::atomic<const char*>, 4> live_paths{};
 
 void replace_one(const char* wanted, const char* replacement) {
-  for (std::atomic<const char*>& each : living) {
+  for (std::atomic<const char*>& each : live_paths) {
     if (const char* held = wanted; each.compare_exchange_strong(held, replacement)) {
       return;
     }
@@ -23,7 +23,7 @@ void replace_one(const char* wanted, const char* replacement) {
 }
 
 void remove_and_end(int signal) {
-  for (const char* path : living) {
+  for (const char* path : live_paths) {
     if (path != nullptr) {
       unlink(path);
     }

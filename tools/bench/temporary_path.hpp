@@ -5,7 +5,7 @@
 
 namespace ferry::tools {
 
-/// A name for a large file, which is removed with this, or when a signal ends the process.
+/// The path of a temporary file, which is removed on destruction or when a signal ends the process.
 class temporary_path {
  public:
   temporary_path(const std::filesystem::path& folder, std::string_view suffix);

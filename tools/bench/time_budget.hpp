@@ -5,8 +5,8 @@
 
 namespace ferry::tools {
 
-/// Halves `bytes` until work that takes `needed` for all of them fits `budget`, but not past a
-/// sixteenth, below which the fixed costs would be most of a figure.
+/// Halves `bytes` until the work fits `budget`, given that the full size takes `needed`. It stops
+/// at a sixteenth, below which fixed costs would dominate the measurement.
 [[nodiscard]] constexpr std::size_t size_within(std::chrono::duration<double> budget,
                                                 std::size_t bytes,
                                                 std::chrono::duration<double> needed) noexcept {

@@ -44,11 +44,11 @@ variables preload_variables() {
 }
 
 void print_tally(const std::filesystem::path& path) {
-  tally all{};
+  run_stats all{};
   std::ifstream(path).read(reinterpret_cast<char*>(&all), sizeof all);
   text_table rows{{"", "copies", "size"}};
   for (std::size_t index = 0; index < all.of.size(); ++index) {
-    if (const tally::counts& each = all.of[index]; each.calls > 0) {
+    if (const run_stats::counts& each = all.of[index]; each.calls > 0) {
       rows.push_back({outcome_names.at(index), std::to_string(each.calls),
                       detail::format_byte_size(each.bytes)});
     }
@@ -60,9 +60,9 @@ void print_tally(const std::filesystem::path& path) {
 
 command_result run_and_count(command_line command, variables added) {
   const temporary_folder folder;
-  const std::filesystem::path path = folder.path() / "tally";
-  write_text(path, std::string(sizeof(tally), '\0'));
-  added.emplace_back(tally_variable, path);
+  const std::filesystem::path path = folder.path() / "stats";
+  write_text(path, std::string(sizeof(run_stats), '\0'));
+  added.emplace_back(stats_variable, path);
   const command_result ended = supervise(command, added);
   if (ended.started) {
     print_tally(path);

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-// A machine as the doctor sees it. What is missing could not be read. Rates are in GB/s.
+// What the doctor has read or measured. An empty value could not be read. Rates are in GB/s.
 namespace ferry::tools {
 
 struct gpu_facts {
@@ -17,7 +17,7 @@ struct gpu_facts {
   /// What stopped the measurements: a fault, or a lack of memory.
   std::optional<std::string> failure = {}, no_room = {};
   link_state link = {};
-  /// Before the doctor's own work.
+  /// The GPU's load before the doctor started its own work.
   nvml::gpu_load others = {};
   std::optional<int> allowed_cpus_near = {};
   std::optional<double> pinned_up = {}, pinned_down = {}, ferry_up = {}, ferry_down = {};
@@ -29,11 +29,11 @@ struct machine_facts {
   std::optional<int> expected_gpus = {};
   /// CUDA's reason, if it could not start.
   std::optional<std::string> why_no_gpu = {};
-  /// Those that this process checked.
+  /// The GPUs that this process checked.
   std::vector<gpu_facts> gpus = {};
   detail::cpu_census cpus = {};
   std::size_t numa_nodes = 1;
-  /// Of a copy within host memory, by all of ferry's threads.
+  /// The rate of a copy within host memory, using all of ferry's threads.
   std::optional<double> host_copy_rate = {};
   std::optional<std::string> huge_page_mode = {};
 };

@@ -11,14 +11,14 @@
 namespace ferry::tools {
 namespace {
 
-// What healthy hardware gives, as shares of what its specification says.
+// The fractions of the specified rates that healthy hardware reaches.
 constexpr double usual_link_share = 0.8;
 constexpr double usual_memory_share = 0.85;
 constexpr double usual_ferry_share = 0.75;
-// Shares of the usual, below which a measured rate is a finding, and a serious one.
+// A rate below the first fraction of the usual is a finding, and below the second a serious one.
 constexpr double slow_share = 0.75;
 constexpr double broken_share = 0.5;
-/// What one thread packs, in GB/s.
+/// The rate at which one thread packs staging buffers, in GB/s.
 constexpr double thread_rate = 7;
 
 constexpr const char* unknown = "unknown";
@@ -121,7 +121,7 @@ class gpu_rules {
     }
   }
 
-  /// Other work explains a low rate, so the rate then proves no fault.
+  /// Another program's work can explain a low rate, so a busy GPU's rates prove no fault.
   void find_if_slow(std::string id, const std::string& what, const std::optional<double>& rate,
                     const std::optional<double>& usual, std::string remedy) {
     if (rate && usual && *rate < slow_share * *usual) {
@@ -202,15 +202,16 @@ void check_gpu_count(const machine_facts& machine, diagnosis& found) {
   }
 }
 
-/// Whether the CPUs can feed the link, and if they can, whether their memory can.
-void check_feeding(const machine_facts& machine, diagnosis& found) {
+/// Checks that there are enough CPUs to saturate the link, and then that host memory is fast
+/// enough.
+void check_host_throughput(const machine_facts& machine, diagnosis& found) {
   std::optional<double> link;
   for (const gpu_facts& gpu : machine.gpus) {
     link = std::max(link, gpu.pinned_up);
   }
   const detail::cpu_census& cpus = machine.cpus;
   const int usable = detail::usable_cpus(cpus);
-  // A faster link than PCIe 5 is not fed by more threads.
+  // Eight threads saturate PCIe 5, and a faster link does not call for more.
   const int needed = link ? std::min(static_cast<int>(std::ceil(*link / thread_rate)), 8) : 0;
   found.readings.push_back({"host", "usable CPUs", std::to_string(usable),
                             link ? fmt::format("at least {}", needed) : unknown});
@@ -244,7 +245,7 @@ void check_huge_pages(const machine_facts& machine, diagnosis& found) {
   found.readings.push_back(
       {"host", "huge pages", machine.huge_page_mode.value_or(unknown), "always or madvise"});
   if (machine.huge_page_mode == "never") {
-    // They halve the speed of a few operations, and leave the rest alone.
+    // Without huge pages a few operations run at half speed, and the rest are unaffected.
     constexpr double cost = 0.1;
     found.findings.push_back(
         {"huge-pages-off", "host", false, cost,
@@ -258,7 +259,7 @@ void check_huge_pages(const machine_facts& machine, diagnosis& found) {
 diagnosis diagnose(const machine_facts& machine) {
   diagnosis found;
   check_gpu_count(machine, found);
-  check_feeding(machine, found);
+  check_host_throughput(machine, found);
   check_huge_pages(machine, found);
   for (const gpu_facts& gpu : machine.gpus) {
     gpu_rules(gpu, machine, found).apply();

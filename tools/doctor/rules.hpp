@@ -5,8 +5,8 @@
 
 namespace ferry::tools {
 
-/// Every reading beside what it should be, and the findings, the costliest first. A rule whose
-/// facts are unknown finds nothing.
+/// Returns every reading beside its expected value, and the findings with the costliest first. A
+/// rule whose facts are unknown finds nothing.
 [[nodiscard]] diagnosis diagnose(const machine_facts& machine);
 
 }  // namespace ferry::tools

@@ -1,8 +1,8 @@
 #include "doctor/survey.hpp"
 
 #include "backend/backend.hpp"
-#include "bench/movers.hpp"
-#include "bench/prober.hpp"
+#include "bench/copy_cases.hpp"
+#include "bench/probe_runner.hpp"
 #include "doctor/other_load.hpp"
 #include "doctor/rules.hpp"
 #include "machine/machine.hpp"
@@ -35,31 +35,32 @@ void measure_link(bench_run& run, arena_pair& pageable, gpu_facts& gpu) {
   arena_pair pinned(memory_kind::pinned, bytes);
   arena_pair device(memory_kind::device, bytes);
   for (const bool up : {true, false}) {
-    const std::array cases{cuda_mover("pinned", crossing(up, pinned, device), bytes),
-                           ferry_mover("ferry", crossing(up, pageable, device), bytes)};
-    const std::vector<result> race =
-        run.race({"cold", direction_name(up), bytes}, cases, run.repeat(15, 3));
-    (up ? gpu.pinned_up : gpu.pinned_down) = rate_of(race[0]);
-    (up ? gpu.ferry_up : gpu.ferry_down) = rate_of(race[1]);
+    const std::array cases{cuda_copy_case("pinned", endpoints_for(up, pinned, device), bytes),
+                           ferry_copy_case("ferry", endpoints_for(up, pageable, device), bytes)};
+    const std::vector<result> results =
+        run.measure({"cold", direction_name(up), bytes}, cases, run.repeat(15, 3));
+    (up ? gpu.pinned_up : gpu.pinned_down) = rate_of(results[0]);
+    (up ? gpu.ferry_up : gpu.ferry_down) = rate_of(results[1]);
   }
   for (int load = 0; load < run.repeat(40, 1); ++load) {
-    active_backend().copy(pinned.source.data(), device.sink.data(), bytes, cudaStreamLegacy);
+    active_backend().copy(pinned.source.data(), device.destination.data(), bytes, cudaStreamLegacy);
   }
   gpu.link = read_link(gpu.device);
   active_backend().synchronize(cudaStreamLegacy);
 }
 
 void measure_memory(bench_run& run, gpu_facts& gpu) {
-  prober probe(run.repeat(9, 1));
-  const device_array<std::byte> table = prober::large_table();
+  probe_runner probe(run.repeat(9, 1));
+  const device_array<std::byte> table = probe_runner::large_table();
   probe.warm_up();
   const bandwidth_samples reads =
-      probe.read_once(probes::path::uncached, table.data(), table.size(), 16);
+      probe.read_once(probes::access_path::uncached, table.data(), table.size(), 16);
   gpu.memory_rate =
       rate_of(run.record("global", {"coalesced", "device", 0, figure_scale::bandwidth(reads.bytes)},
                          reads.seconds, reads.verified));
-  // Over less, the launch is too much of the time to hold the rate against the rated one.
-  if (const double rated = prober::rated_memory_rate(); rated > 0 && table.size() >= detail::gib) {
+  // With a smaller table, launch overhead is too large a share to compare with the rated speed.
+  if (const double rated = probe_runner::rated_memory_rate();
+      rated > 0 && table.size() >= detail::gib) {
     gpu.rated_memory_rate = rated;
   }
 }
@@ -76,10 +77,11 @@ void measure_gpu(bench_run& run, gpu_facts& gpu, machine_facts& machine) {
     active_backend().set_device(gpu.device);
     arena_pair pageable(memory_kind::pageable, copy_size());
     const std::array within_host{
-        ferry_mover("host memory", {&pageable.source, &pageable.sink}, copy_size())};
+        ferry_copy_case("host memory", {&pageable.source, &pageable.destination}, copy_size())};
     machine.host_copy_rate = std::max<std::optional<double>>(
         machine.host_copy_rate,
-        rate_of(run.race({"cold", "none", copy_size()}, within_host, run.repeat(15, 3)).front()));
+        rate_of(
+            run.measure({"cold", "none", copy_size()}, within_host, run.repeat(15, 3)).front()));
     measure_link(run, pageable, gpu);
     if (!on_host_backend()) {
       measure_memory(run, gpu);

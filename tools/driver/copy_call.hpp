@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// The driver's copy calls, which `ferry run` and `ferry trace` both see, in one form.
+// One description for all of the driver's copy calls, shared by `ferry run` and `ferry trace`.
 namespace ferry::tools {
 
 struct copy_side {
@@ -19,7 +19,8 @@ struct copy_call {
   copy_side src, dst;
   std::size_t width = 0;
   std::size_t rows = 1;
-  /// False for a CUDA array or a volume, and for whatever the driver might refuse.
+  /// Whether this is a valid 1D or 2D copy of linear memory. It is false for a CUDA array, a 3D
+  /// copy, and any arguments that the driver might refuse.
   bool plain = true;
   bool asynchronous = false;
   CUstream stream = nullptr;

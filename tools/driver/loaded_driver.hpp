@@ -21,7 +21,7 @@ inline void* find_in_driver(const char* name) noexcept {
 /// Caches the result of `look_up` in `symbol`. It takes no lock, since the caller may hold the
 /// dynamic loader's. A failed look-up is never stored: it could overwrite what another thread has
 /// just found.
-void* remembered(std::atomic<void*>& symbol, const auto& look_up) noexcept {
+void* cached_symbol(std::atomic<void*>& symbol, const auto& look_up) noexcept {
   void* found = symbol;
   if (found == nullptr) {
     found = look_up();
@@ -37,7 +37,7 @@ inline std::optional<detail::pointer_info> locate_in_driver(const void* address)
   static constinit std::atomic<void*> query = nullptr;
   detail::pointer_info found;
   const auto ask = reinterpret_cast<detail::pointer_query*>(
-      remembered(query, [] { return find_in_driver("cuPointerGetAttributes"); }));
+      cached_symbol(query, [] { return find_in_driver("cuPointerGetAttributes"); }));
   return ask != nullptr && detail::locate_with(ask, address, found) == CUDA_SUCCESS
              ? std::optional(found)
              : std::nullopt;

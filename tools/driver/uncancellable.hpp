@@ -4,7 +4,8 @@
 
 namespace ferry::tools {
 
-/// Holds back `pthread_cancel`, whose unwinding would end the program at a `noexcept` of ferry's.
+/// Defers `pthread_cancel` while it lives. Cancellation unwinds the stack, which would terminate
+/// the program on reaching one of ferry's `noexcept` functions.
 class uncancellable {
  public:
   uncancellable() noexcept { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }

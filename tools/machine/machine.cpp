@@ -35,7 +35,7 @@ std::optional<pcie_link> link_in_sysfs(const std::string& address, const std::st
 }
 
 /// The best link of the port that the device is plugged into. The ports that QEMU and VMware
-/// emulate claim many lanes whatever the real slot has, so they say nothing.
+/// emulate claim many lanes whatever the real slot has, so they are ignored.
 std::optional<pcie_link> slot_in_sysfs(const std::string& address) {
   constexpr std::string_view qemu = "0x1b36";
   constexpr std::string_view vmware = "0x15ad";
@@ -73,7 +73,7 @@ link_state read_link(int device) {
     state = {link_in_sysfs(address, "current"), link_in_sysfs(address, "max"),
              slot ? std::optional(slot->generation) : std::nullopt};
   }
-  // NVML's widest link is meant to allow for the slot, but in a cloud it is the card's own.
+  // NVML's maximum width is meant to allow for the slot, but in a cloud it is the card's own.
   if (slot) {
     state.slot_width = slot->width;
   }
@@ -109,7 +109,7 @@ std::optional<std::string> why_no_backend() {
   } catch (const invalid_argument&) {
     throw;
   } catch (const error& failure) {
-    // Without the library's advice to use the host back end.
+    // The text after the semicolon advises using the host back end, which does not apply here.
     const std::string_view text = failure.what();
     return std::string(text.substr(0, text.find(';')));
   }

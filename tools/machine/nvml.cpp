@@ -10,7 +10,8 @@ namespace {
 constexpr int success = 0;
 constexpr int insufficient_size = 7;
 
-/// Declaring the few calls by their arguments spares the build NVML's header.
+/// Calls an NVML function by name. The prototype comes from the arguments, so that the build does
+/// not need NVML's header.
 template <class... Args>
 int call(const char* name, Args... args) {
   static void* const library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -57,7 +58,7 @@ gpu_load load_of(const std::string& pci_address) {
   if (gpu == nullptr) {
     return load;
   }
-  // Given no room for the list, it reports only its length.
+  // Given no buffer for the list of processes, NVML reports only its length.
   unsigned count = 0;
   if (const int status =
           call("nvmlDeviceGetComputeRunningProcesses_v3", gpu, &count, static_cast<void*>(nullptr));

@@ -5,11 +5,12 @@
 #include <optional>
 #include <string>
 
-/// NVIDIA's management library, loaded if it is there. It is only ever read.
+/// Read-only queries to NVIDIA's management library, which is loaded at run time if it is
+/// installed.
 namespace ferry::tools::nvml {
 
 struct gpu_load {
-  /// Those with a context on the GPU, this one included.
+  /// The number of processes with a context on the GPU, this one included.
   std::optional<int> processes;
   std::optional<int> busy_percent;
 };

@@ -9,7 +9,7 @@ struct pcie_link {
   int generation;
   int width;
 
-  /// What its lanes carry in one direction, before the packets' overhead, in GB/s.
+  /// The bandwidth in one direction, before packet overhead, in GB/s.
   [[nodiscard]] double raw_rate() const {
     const double lane = generation <= 2 ? 0.25 * generation : 0.985 * (1 << (generation - 3));
     return lane * width;

@@ -3,7 +3,7 @@
 #include "driver/loaded_driver.hpp"
 #include "driver/uncancellable.hpp"
 #include "run/protocol.hpp"
-#include "run/stream_turn.hpp"
+#include "run/stream_lock.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -25,10 +25,10 @@ __attribute__((tls_model("initial-exec"))) thread_local bool inside = false;
 
 std::atomic<const engine_calls*> engine = nullptr;
 std::atomic<bool> may_load = true;
-tally* shared_tally = nullptr;
+run_stats* shared_stats = nullptr;
 
-/// Threads may all do this at once. One that waited for another here could be holding the loader's
-/// lock, in a library's constructor.
+/// Several threads may load the engine at once. They do not wait for each other, because a waiting
+/// thread could be in a library's constructor and so hold the dynamic loader's lock.
 void load_engine() {
   Dl_info self{};
   dladdr(reinterpret_cast<void*>(&load_engine), &self);
@@ -37,11 +37,11 @@ void load_engine() {
   std::array<char, PATH_MAX> path{};
   static_cast<void>(std::snprintf(path.data(), path.size(), "%.*s%s", folder_length, self.dli_fname,
                                   engine_library));
-  // A child has the engine's locks as they were, and none of its threads.
+  // A forked child inherits the engine's locks but not its threads, so it must not use the engine.
   pthread_atfork(nullptr, nullptr, [] {
     engine = nullptr;
     may_load = false;
-    abandon_turns();
+    abandon_stream_locks();
   });
   if (void* library = dlopen(path.data(), RTLD_NOW | RTLD_LOCAL)) {
     engine = static_cast<const engine_calls*>(dlsym(library, "ferry_run_engine"));
@@ -50,21 +50,21 @@ void load_engine() {
   may_load = false;
 }
 
-void map_tally() {
+void map_stats() {
   const uncancellable whole;
-  const char* path = std::getenv(tally_variable);
+  const char* path = std::getenv(stats_variable);
   if (const int file = path == nullptr ? -1 : open(path, O_RDWR | O_CLOEXEC); file >= 0) {
-    void* mapping = mmap(nullptr, sizeof(tally), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    shared_tally = mapping == MAP_FAILED ? nullptr : static_cast<tally*>(mapping);
+    void* mapping = mmap(nullptr, sizeof(run_stats), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    shared_stats = mapping == MAP_FAILED ? nullptr : static_cast<run_stats*>(mapping);
     close(file);
   }
 }
 
 void count(outcome result, std::size_t bytes) {
   static pthread_once_t mapped = PTHREAD_ONCE_INIT;
-  pthread_once(&mapped, map_tally);
-  if (shared_tally != nullptr) {
-    tally::counts& counts = shared_tally->of[static_cast<std::size_t>(result)];
+  pthread_once(&mapped, map_stats);
+  if (shared_stats != nullptr) {
+    run_stats::counts& counts = shared_stats->of[static_cast<std::size_t>(result)];
     counts.calls.fetch_add(1, std::memory_order_relaxed);
     counts.bytes.fetch_add(bytes, std::memory_order_relaxed);
   }
@@ -81,8 +81,8 @@ outcome try_engine(const copy_call& call, bool up) {
   if (const std::optional<outcome> refusal = calls->refuse(call, up)) {
     return *refusal;
   }
-  const exclusive_turn turn(call.stream, !may_be_queued(call, up));
-  return turn.granted() ? calls->copy(call, up) : outcome::other_call;
+  const exclusive_stream_lock lock(call.stream, !may_be_queued(call, up));
+  return lock.granted() ? calls->copy(call, up) : outcome::other_call;
 }
 
 outcome try_large(const copy_call& call) {

@@ -4,7 +4,7 @@
 #include "engine/log.hpp"
 #include "engine/staging.hpp"
 #include "memory/workers.hpp"
-#include "run/guest_backend.hpp"
+#include "run/driver_backend.hpp"
 #include "run/protocol.hpp"
 #include "system/backoff.hpp"
 #include "system/process.hpp"
@@ -20,7 +20,8 @@ using detail::side;
 constexpr std::chrono::microseconds idle_stream_latency{200};
 constexpr std::chrono::seconds longest_wait_for_topology{5};
 
-/// Device memory by DMA alone. A kernel would have to be loaded, which waits for the whole GPU.
+/// Copies to or from device memory by DMA alone. A packing kernel would first have to be loaded,
+/// and loading a module waits for the whole GPU.
 class dma_end final : public detail::device_end {
  public:
   explicit dma_end(detail::leg memory) : memory_(std::move(memory)) {}
@@ -30,9 +31,10 @@ class dma_end final : public detail::device_end {
   void enqueue(detail::byte_range range, std::byte* wire, cudaStream_t stream) const override {
     memory_.for_each_piece(range, wire, [stream](const piece& part) {
       if (part.strided == nullptr) {
-        guest_backend::get().copy(part.src, part.dst, static_cast<std::size_t>(part.bytes), stream);
+        driver_backend::get().copy(part.src, part.dst, static_cast<std::size_t>(part.bytes),
+                                   stream);
       } else {
-        guest_backend::get().copy_rows(part, stream);
+        driver_backend::get().copy_rows(part, stream);
       }
     });
   }
@@ -41,21 +43,23 @@ class dma_end final : public detail::device_end {
   detail::leg memory_;
 };
 
-/// Otherwise ferry's waits would spoil a capture on another thread.
-class capture_tolerance {
+/// Puts this thread in relaxed capture mode while it lives. In the default mode, ferry's waits
+/// would invalidate a stream capture on another thread.
+class relaxed_capture_scope {
  public:
-  capture_tolerance() { guest_backend::get().exchange_capture_mode(mode_); }
-  capture_tolerance(const capture_tolerance&) = delete;
-  capture_tolerance& operator=(const capture_tolerance&) = delete;
-  ~capture_tolerance() { guest_backend::get().exchange_capture_mode(mode_); }
+  relaxed_capture_scope() { driver_backend::get().exchange_capture_mode(mode_); }
+  relaxed_capture_scope(const relaxed_capture_scope&) = delete;
+  relaxed_capture_scope& operator=(const relaxed_capture_scope&) = delete;
+  ~relaxed_capture_scope() { driver_backend::get().exchange_capture_mode(mode_); }
 
  private:
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-/// Whether each side ends in the memory in which it starts.
+/// Whether the last byte of each side is in the same kind of memory as its first, and the device
+/// side fits its allocation.
 bool within_bounds(const copy_call& call, bool up) {
-  guest_backend& gpu = guest_backend::get();
+  driver_backend& gpu = driver_backend::get();
   const copy_side& host = up ? call.src : call.dst;
   const copy_side& device = up ? call.dst : call.src;
   const detail::pointer_info block = gpu.locate(device.data);
@@ -65,8 +69,9 @@ bool within_bounds(const copy_call& call, bool up) {
          gpu.locate(host.data + call.span(host) - 1).kind == memory_kind::pageable;
 }
 
-/// The first to ask reads it, and hwloc then loads its plug-ins. The others wait only so long,
-/// since one of them may be in a library's constructor, and hold the loader's lock.
+/// Reads the CPU topology once, and returns whether it is available. Reading it makes hwloc load
+/// its plug-ins, which needs the dynamic loader's lock. Other threads therefore wait with a time
+/// limit, since one of them may be in a library's constructor and hold that lock.
 bool knows_topology() {
   static constinit std::atomic_flag claimed;
   static constinit std::atomic_flag read;
@@ -83,10 +88,13 @@ bool knows_topology() {
   return read.test();
 }
 
-/// An event, unlike a wait for the stream, follows the legacy stream's rules as a copy does.
+/// Waits for the work queued before the copy. Returns false if the stream is busy and the driver
+/// might have queued the copy without waiting. It waits on an event because recording one follows
+/// the legacy stream's implicit ordering, as a copy does, and synchronising a stream does not.
 bool wait_for_earlier_work(const copy_call& call, bool up) {
-  guest_backend& gpu = guest_backend::get();
-  // Borrowed, since making or destroying one waits for every other thread's copy in the driver.
+  driver_backend& gpu = driver_backend::get();
+  // The event comes from a pool, because creating or destroying one waits for every copy that other
+  // threads have in the driver.
   detail::lane spare;
   spare.mark_idle();
   cudaEvent_t earlier = spare.event(0);
@@ -114,7 +122,7 @@ void move_bytes(const copy_call& call, bool up) {
                       up ? "device" : "pageable", all);
   }
   if (!up) {
-    detail::prefault_destinations(all, guest_backend::get().current_device());
+    detail::prefault_destinations(all, driver_backend::get().current_device());
   }
   const side host = up ? side::src : side::dst;
   stage(up ? detail::direction::up : detail::direction::down,
@@ -126,12 +134,12 @@ std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
   if (detail::past_cleanup()) {
     return outcome::no_engine;
   }
-  guest_backend& gpu = guest_backend::get();
-  const capture_tolerance tolerant;
+  driver_backend& gpu = driver_backend::get();
+  const relaxed_capture_scope relaxed;
   if (gpu.is_capturing(call.stream)) {
     return outcome::captured;
   }
-  if (!guest_backend::is_in_current_context(call.stream)) {
+  if (!driver_backend::is_in_current_context(call.stream)) {
     return outcome::other_context;
   }
   if (!gpu.enter_current_context()) {
@@ -156,12 +164,12 @@ std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
 }
 
 outcome accelerate(const copy_call& call, bool up) {
-  // An exit or a capture may have begun during the wait for the stream's turn.
+  // An exit or a capture may have begun while this thread waited for the stream lock.
   if (detail::past_cleanup()) {
     return outcome::no_engine;
   }
-  const capture_tolerance tolerant;
-  if (guest_backend::get().is_capturing(call.stream)) {
+  const relaxed_capture_scope relaxed;
+  if (driver_backend::get().is_capturing(call.stream)) {
     return outcome::captured;
   }
   if (!wait_for_earlier_work(call, up)) {
@@ -186,12 +194,12 @@ outcome copy(const copy_call& call, bool up) noexcept {
 
 std::uint64_t id_of(CUcontext context) noexcept {
   std::uint64_t id = 0;
-  detail::attempt([&] { id = guest_backend::get().id_of(context); });
+  detail::attempt([&] { id = driver_backend::get().id_of(context); });
   return id;
 }
 
 void forget(std::uint64_t destroyed) noexcept {
-  detail::attempt([&] { guest_backend::get().forget(destroyed); });
+  detail::attempt([&] { driver_backend::get().forget(destroyed); });
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
-// Stands between a program and the driver on each of the three ways to an entry: the dynamic
-// linker, `dlsym` and `cuGetProcAddress`.
+// Intercepts driver calls, in each of the three ways that a program can find an entry point: the
+// dynamic linker, `dlsym` and `cuGetProcAddress`.
 #include "driver/loaded_driver.hpp"
 #include "run/dispatch.hpp"
-#include "run/stand_ins.hpp"
-#include "run/stream_turn.hpp"
+#include "run/stream_lock.hpp"
+#include "run/trampolines.hpp"
 #include "run/work_calls.hpp"
 
 #include <algorithm>
@@ -20,7 +20,7 @@ using dlsym_function = void*(void*, const char*);
 
 dlsym_function* real_dlsym() noexcept {
   static constinit std::atomic<void*> found = nullptr;
-  return reinterpret_cast<dlsym_function*>(remembered(found, [] {
+  return reinterpret_cast<dlsym_function*>(cached_symbol(found, [] {
     void* real = nullptr;
     for (const char* version : {"GLIBC_2.34", "GLIBC_2.2.5", "GLIBC_2.17"}) {
       real = real != nullptr ? real : dlvsym(RTLD_NEXT, "dlsym", version);
@@ -40,7 +40,7 @@ CUstream explicit_stream(CUstream given) noexcept {
 template <bool PerThread>
 struct on_work {
   static CUresult handle(auto* real, auto... args) {
-    const shared_turn turn(explicit_stream<PerThread>(stream_among(args...)));
+    const shared_stream_lock lock(explicit_stream<PerThread>(stream_among(args...)));
     return real(args...);
   }
 };
@@ -56,7 +56,8 @@ struct on_copy {
 
 struct on_destroy {
   static CUresult handle(auto* real, CUcontext context) {
-    // By its id, since the handle may be another context's by the time that this one is gone.
+    // The context is remembered by id, because the driver may give its handle to a new context as
+    // soon as this one is destroyed.
     const std::uint64_t id = engine_id_of(context);
     const CUresult status = real(context);
     if (status == CUDA_SUCCESS && id != 0) {
@@ -77,7 +78,8 @@ using second_lookup = CUresult(const char*, void**, int, cuuint64_t,
 
 struct entry {
   const char* symbol;
-  /// What `cuGetProcAddress` is asked for, from which CUDA version on, and for which stream 0.
+  /// The `cuGetProcAddress` requests that return this symbol: the name, the first CUDA version, and
+  /// the flags, which choose between the legacy and the per-thread default stream.
   const char* name;
   int since;
   cuuint64_t refused_flags;
@@ -93,9 +95,9 @@ constexpr int first_per_thread = 7000;
 // clang-format off
 #define FERRY_ENTRIES(handler, since, name, symbol, suffix, parameters) \
   entry{symbol, name, since, per_thread_flag, 0, \
-        stand_ins<handler<false>, CUresult parameters>::wrap}, \
+        trampolines<handler<false>, CUresult parameters>::wrap}, \
   entry{symbol suffix, name, std::max(since, first_per_thread), 0, per_thread_flag, \
-        stand_ins<handler<true>, CUresult parameters>::wrap},
+        trampolines<handler<true>, CUresult parameters>::wrap},
 // clang-format on
 // NOLINTEND(bugprone-macro-parentheses)
 #define FERRY_COPY_ENTRIES(name, version, suffix, parameters, ...) \
@@ -103,13 +105,13 @@ constexpr int first_per_thread = 7000;
 #define FERRY_WORK_ENTRIES(since, name, version, suffix, parameters, ...) \
   FERRY_ENTRIES(on_work, since, #name, #name #version, #suffix, parameters)
 
-/// The first that fits is taken.
+/// Every hooked entry point. A look-up takes the first match, so newer versions come first.
 constexpr std::array entries{entry{"cuGetProcAddress_v2", "cuGetProcAddress", 12000, 0, 0,
-                                   stand_ins<on_lookup, second_lookup>::wrap},
+                                   trampolines<on_lookup, second_lookup>::wrap},
                              entry{"cuGetProcAddress", "cuGetProcAddress", 11030, 0, 0,
-                                   stand_ins<on_lookup, first_lookup>::wrap},
+                                   trampolines<on_lookup, first_lookup>::wrap},
                              entry{"cuCtxDestroy_v2", "cuCtxDestroy", 4000, 0, 0,
-                                   stand_ins<on_destroy, CUresult(CUcontext)>::wrap},
+                                   trampolines<on_destroy, CUresult(CUcontext)>::wrap},
                              FERRY_FOR_EACH_COPY_CALL(FERRY_COPY_ENTRIES)
                                  FERRY_FOR_EACH_WORK_CALL(FERRY_WORK_ENTRIES)};
 
@@ -136,7 +138,8 @@ CUresult on_lookup::handle(auto* real, const char* name, void** found, int versi
         (flags & each.refused_flags) != 0 || (flags & each.needed_flags) != each.needed_flags) {
       continue;
     }
-    // A later CUDA may give the name other arguments, and then has another entry for it.
+    // A later CUDA may give this name a different signature. The result is wrapped only if it is
+    // the same function that the newest known version gets.
     constexpr int newest_known = 13000;
     void* known = *found;
     if (version > newest_known) {
@@ -148,7 +151,7 @@ CUresult on_lookup::handle(auto* real, const char* name, void** found, int versi
   return status;
 }
 
-/// Not `find_in_driver`, whose `dlsym` would come back here.
+/// Looks `symbol` up in the driver. `find_in_driver` would call the hooked `dlsym` and recurse.
 void* in_loaded_driver(const char* symbol) noexcept {
   void* driver = loaded_driver();
   return driver == nullptr ? nullptr : real_dlsym()(driver, symbol);
@@ -174,10 +177,12 @@ void* dlsym_and_wrap(void* library, const char* symbol) {
   return real == nullptr ? nullptr : entry_with_symbol(symbol)->wrap(real);
 }
 
-/// For an exported symbol. A driver that a plug-in brought in is not in the global scope.
+/// Handles a call that the dynamic linker bound to one of this library's exports. It looks in the
+/// driver itself if `RTLD_NEXT` fails, since a driver that a plug-in loaded is not in the global
+/// scope.
 template <class Handler, class... Args>
 CUresult call_next(std::atomic<void*>& next, const char* symbol, Args... args) {
-  auto* real = reinterpret_cast<CUresult (*)(Args...)>(remembered(next, [symbol] {
+  auto* real = reinterpret_cast<CUresult (*)(Args...)>(cached_symbol(next, [symbol] {
     void* global = real_dlsym()(RTLD_NEXT, symbol);
     return global != nullptr ? global : in_loaded_driver(symbol);
   }));
@@ -186,7 +191,7 @@ CUresult call_next(std::atomic<void*>& next, const char* symbol, Args... args) {
 
 }  // namespace
 
-/// Where a call of `dlsym` continues.
+/// Returns the function to which the `dlsym` stub below jumps.
 extern "C" __attribute__((used)) dlsym_function* ferry_choose_dlsym(void* library,
                                                                     const char* symbol) noexcept {
   if (library == RTLD_NEXT || symbol == nullptr || entry_with_symbol(symbol) == nullptr ||

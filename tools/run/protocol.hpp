@@ -49,10 +49,11 @@ inline constexpr std::array outcome_names{
     "passed on: the engine cannot start, or the process has forked or is exiting",
 };
 
-/// All the processes of a run with `--stats` map the file that this variable names.
-inline constexpr const char* tally_variable = "FERRY_INTERNAL_TALLY";
+/// With `--stats`, this environment variable names a file that holds one `run_stats`. Every process
+/// of the run maps the file and counts its copies there.
+inline constexpr const char* stats_variable = "FERRY_INTERNAL_STATS";
 
-struct tally {
+struct run_stats {
   struct counts {
     std::atomic<std::uint64_t> calls, bytes;
   };
@@ -62,19 +63,21 @@ struct tally {
 inline constexpr const char* preload_library = "libferry-preload.so";
 inline constexpr const char* engine_library = "libferry-run.so";
 
-/// The driver has room to take a small upload without waiting for its stream, and a program may
-/// count on that: it may open the stream's gate only after the call.
+/// Whether the driver might buffer this upload and return without waiting for its stream. A program
+/// may rely on that, by unblocking the stream only after the call, so ferry must not wait either.
 inline bool may_be_queued(const copy_call& call, bool up) noexcept {
   constexpr std::size_t smallest_upload_that_waits = std::size_t{16} << 20U;
   return up && call.asynchronous && call.bytes() < smallest_upload_that_waits;
 }
 
-/// A copy is plain, between pageable and device memory, and its stream is never handle 0.
+/// The engine's entry points. They take only `plain` copies between pageable and device memory,
+/// whose stream is explicit and not handle 0.
 struct engine_calls {
-  /// Why the driver must make it, if it must. This may need the loader's lock, so it comes before
-  /// the stream's turn, for which a library's constructor could be waiting.
+  /// Returns the reason why the driver must make the copy, if there is one. This may need the
+  /// dynamic loader's lock, so call it before taking the stream lock, for which a library's
+  /// constructor could be waiting.
   std::optional<outcome> (*refuse)(const copy_call& call, bool up) noexcept;
-  /// Completes one that this thread has just found no reason to refuse, or says why not.
+  /// Makes a copy that `refuse` has just accepted on this thread, or returns why it did not.
   outcome (*copy)(const copy_call& call, bool up) noexcept;
   std::uint64_t (*id_of)(CUcontext context) noexcept;
   void (*forget)(std::uint64_t destroyed) noexcept;

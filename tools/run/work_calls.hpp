@@ -4,12 +4,15 @@
 
 #include <type_traits>
 
-// The driver's calls, other than the copies that ferry may take, that can read or write device
-// memory in a stream's order, or that begin its capture. Events, waits and releases touch none. One
-// that meets a copy counts as made before it, which the driver allows too. Value writes are left
-// out, since the driver itself lets them through during a copy.
+// The driver calls that must wait for ferry's copies: those that can read or write device memory in
+// stream order, or that begin a stream capture. The copies that ferry may take over are listed in
+// driver/copy_call.hpp.
+//
+// Event records, waits and frees touch no memory, so they are not hooked. One that is made during a
+// copy behaves as if made before it, which the driver allows too. Stream value writes are not
+// hooked either, since the driver itself lets them through during a copy.
 
-// cuda.h turns these names into those of their second versions, and the first are wanted too.
+// cuda.h defines these names as macros for their `_v2` versions, but both versions are hooked.
 #undef cuMemcpyBatchAsync
 #undef cuMemcpy3DBatchAsync
 

@@ -8,15 +8,16 @@
 
 namespace ferry::tools {
 
-/// Gives out stand-ins for entries of one type. Each calls the very entry that it stands for, so
-/// another library that intercepts the same call can never be sent back to itself.
+/// Hands out trampolines that send calls of one driver function through `Handler`. Each trampoline
+/// remembers the exact function that it wraps, so another library that intercepts the same call is
+/// never sent back into itself.
 template <class Handler, class Function>
-class stand_ins;
+class trampolines;
 
 template <class Handler, class... Args>
-class stand_ins<Handler, CUresult(Args...)> {
+class trampolines<Handler, CUresult(Args...)> {
  public:
-  /// `real` itself once all are taken.
+  /// Returns the trampoline for `real`, or `real` itself if all trampolines are in use.
   static void* wrap(void* real) noexcept {
     return wrap_in(reinterpret_cast<function*>(real), std::make_index_sequence<slots>());
   }

@@ -1,4 +1,4 @@
-#include "run/guest_backend.hpp"
+#include "run/driver_backend.hpp"
 
 #include "driver/loaded_driver.hpp"
 #include "system/process.hpp"
@@ -10,7 +10,7 @@
 namespace ferry::tools {
 namespace {
 
-thread_local int current_seat = 0;
+thread_local int current_slot = 0;
 
 /// Carries a symbol's name as a template argument, so that each is looked up once.
 template <std::size_t Length>
@@ -19,12 +19,14 @@ struct symbol_name {
   char text[Length]{};
 };
 
-/// Found as the library loads. A look-up takes the loader's lock, which under one of ferry's could
-/// deadlock with a library constructor that copies.
+/// Each entry point is looked up when this library loads. A later look-up would take the dynamic
+/// loader's lock while holding one of ferry's, and could deadlock with a library constructor that
+/// copies.
 template <symbol_name Symbol>
 void* const driver_entry = find_in_driver(Symbol.text);
 
-/// `Function` is only the prototype: a call by name would come back through the preloaded hooks.
+/// Calls the driver through its looked-up entry point, since a call by name would come back through
+/// the preloaded hooks. `Function` supplies only the prototype.
 template <class Function, symbol_name Symbol>
 CUresult try_call(auto... args) noexcept {
   auto* const entry = reinterpret_cast<Function*>(driver_entry<Symbol>);
@@ -45,8 +47,9 @@ void require(CUresult status, const char* symbol) {
 
 CUdeviceptr unified(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
 
-/// Such a context borrows the primary one and ends by a call of its own, so the engine could not
-/// tell when its ring is gone. A driver before 12.4 has none, and lacks this call.
+/// A green context shares the primary context and is destroyed by a call that ferry does not hook,
+/// so the engine could not tell when its staging buffers are gone. Drivers before 12.4 have neither
+/// green contexts nor this query.
 bool is_in_green_context(CUstream stream) {
   void* green = nullptr;
   return try_call<CUresult(CUstream, void**), "cuStreamGetGreenCtx">(stream, &green) ==
@@ -56,12 +59,12 @@ bool is_in_green_context(CUstream stream) {
 
 }  // namespace
 
-guest_backend& guest_backend::get() {
-  static auto* const only = new guest_backend();
+driver_backend& driver_backend::get() {
+  static auto* const only = new driver_backend();
   return *only;
 }
 
-guest_backend::guest_backend() {
+driver_backend::driver_backend() {
   int count = 0;
   FERRY_DRIVER(cuDeviceGetCount, &count);
   for (CUdevice gpu = 0; gpu < count; ++gpu) {
@@ -78,11 +81,11 @@ guest_backend::guest_backend() {
     facts.uses_host_page_tables =
         has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
   }
-  seats_ = std::vector<seat>(gpus_.size() * contexts_per_gpu);
+  slots_ = std::vector<context_slot>(gpus_.size() * contexts_per_gpu);
   detail::watch_process();
 }
 
-bool guest_backend::is_in_current_context(CUstream stream) {
+bool driver_backend::is_in_current_context(CUstream stream) {
   CUcontext context = nullptr;
   CUcontext current = nullptr;
   FERRY_DRIVER(cuStreamGetCtx, stream, &context);
@@ -90,7 +93,7 @@ bool guest_backend::is_in_current_context(CUstream stream) {
   return context == current && !is_in_green_context(stream);
 }
 
-bool guest_backend::enter_current_context() {
+bool driver_backend::enter_current_context() {
   CUcontext context = nullptr;
   CUdevice gpu = 0;
   unsigned long long id = 0;
@@ -98,29 +101,31 @@ bool guest_backend::enter_current_context() {
   FERRY_DRIVER(cuCtxGetDevice, &gpu);
   FERRY_DRIVER(cuCtxGetId, context, &id);
   const std::scoped_lock lock(mutex_);
-  const auto first = seats_.begin() + gpu * contexts_per_gpu;
+  const auto first = slots_.begin() + gpu * contexts_per_gpu;
   const auto last = first + contexts_per_gpu;
-  // A context that was reset keeps its handle. Its new id tells the engine that the ring is gone.
+  // A context that was reset keeps its handle. Its new id tells the engine that the staging buffers
+  // and streams that it had there are gone.
   for (CUcontext wanted : {context, CUcontext{}}) {
-    if (const auto found = std::ranges::find(first, last, wanted, &seat::context); found != last) {
+    if (const auto found = std::ranges::find(first, last, wanted, &context_slot::context);
+        found != last) {
       found->context = context;
       found->id = id + 1;
-      current_seat = static_cast<int>(found - seats_.begin());
+      current_slot = static_cast<int>(found - slots_.begin());
       return true;
     }
   }
   return false;
 }
 
-std::uint64_t guest_backend::id_of(CUcontext context) {
+std::uint64_t driver_backend::id_of(CUcontext context) {
   const std::scoped_lock lock(mutex_);
-  const auto found = std::ranges::find(seats_, context, &seat::context);
-  return found == seats_.end() ? 0 : found->id.load();
+  const auto found = std::ranges::find(slots_, context, &context_slot::context);
+  return found == slots_.end() ? 0 : found->id.load();
 }
 
-void guest_backend::forget(std::uint64_t destroyed) {
+void driver_backend::forget(std::uint64_t destroyed) {
   const std::scoped_lock lock(mutex_);
-  for (seat& each : seats_) {
+  for (context_slot& each : slots_) {
     if (each.id == destroyed) {
       each.context = nullptr;
       each.id = 0;
@@ -128,39 +133,39 @@ void guest_backend::forget(std::uint64_t destroyed) {
   }
 }
 
-bool guest_backend::owns(const void* address) {
+bool driver_backend::owns(const void* address) {
   CUcontext owner = nullptr;
   CUcontext current = nullptr;
   CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_CONTEXT;
   void* answer = static_cast<void*>(&owner);
   FERRY_DRIVER(cuPointerGetAttributes, 1U, &asked, &answer, unified(address));
   FERRY_DRIVER(cuCtxGetCurrent, &current);
-  // The memory of a pool belongs to a GPU, and to no context.
+  // Memory from a stream-ordered pool belongs to a GPU and has no context.
   return owner == current ||
-         (owner == nullptr && locate(address).device == current_seat / contexts_per_gpu);
+         (owner == nullptr && locate(address).device == current_slot / contexts_per_gpu);
 }
 
-void guest_backend::exchange_capture_mode(CUstreamCaptureMode& mode) noexcept {
+void driver_backend::exchange_capture_mode(CUstreamCaptureMode& mode) noexcept {
   FERRY_TRY_DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
 }
 
-const detail::device_properties& guest_backend::properties(int device) {
+const detail::device_properties& driver_backend::properties(int device) {
   return gpus_.at(static_cast<std::size_t>(device / contexts_per_gpu));
 }
 
-int guest_backend::current_device() { return current_seat; }
+int driver_backend::current_device() { return current_slot; }
 
-std::uint64_t guest_backend::context_id(int device) noexcept {
-  return seats_[static_cast<std::size_t>(device)].id;
+std::uint64_t driver_backend::context_id(int device) noexcept {
+  return slots_[static_cast<std::size_t>(device)].id;
 }
 
-void guest_backend::register_host(void* data, std::size_t bytes, pin_flags /*flags*/) {
+void driver_backend::register_host(void* data, std::size_t bytes, pin_flags /*flags*/) {
   FERRY_DRIVER(cuMemHostRegister_v2, data, bytes, unsigned{CU_MEMHOSTREGISTER_PORTABLE});
 }
 
-void guest_backend::unregister_host(void* data) { FERRY_DRIVER(cuMemHostUnregister, data); }
+void driver_backend::unregister_host(void* data) { FERRY_DRIVER(cuMemHostUnregister, data); }
 
-detail::pointer_info guest_backend::locate(const void* address) {
+detail::pointer_info driver_backend::locate(const void* address) {
   const std::optional<detail::pointer_info> found = locate_in_driver(address);
   if (!found) {
     refuse();
@@ -168,15 +173,15 @@ detail::pointer_info guest_backend::locate(const void* address) {
   return *found;
 }
 
-cudaStream_t guest_backend::create_stream(bool /*urgent*/) {
+cudaStream_t driver_backend::create_stream(bool /*urgent*/) {
   CUstream stream = nullptr;
   FERRY_DRIVER(cuStreamCreate, &stream, unsigned{CU_STREAM_NON_BLOCKING});
   return stream;
 }
 
-void guest_backend::destroy(cudaStream_t stream) { FERRY_DRIVER(cuStreamDestroy_v2, stream); }
+void driver_backend::destroy(cudaStream_t stream) { FERRY_DRIVER(cuStreamDestroy_v2, stream); }
 
-bool guest_backend::is_capturing(cudaStream_t stream) {
+bool driver_backend::is_capturing(cudaStream_t stream) {
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult status = FERRY_TRY_DRIVER(cuStreamIsCapturing, stream, &capture);
   if (status == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
@@ -186,21 +191,21 @@ bool guest_backend::is_capturing(cudaStream_t stream) {
   return capture != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-void guest_backend::synchronize(cudaStream_t stream) { FERRY_DRIVER(cuStreamSynchronize, stream); }
+void driver_backend::synchronize(cudaStream_t stream) { FERRY_DRIVER(cuStreamSynchronize, stream); }
 
-cudaEvent_t guest_backend::create_event(bool /*timed*/) {
+cudaEvent_t driver_backend::create_event(bool /*timed*/) {
   CUevent event = nullptr;
   FERRY_DRIVER(cuEventCreate, &event, unsigned{CU_EVENT_DISABLE_TIMING});
   return event;
 }
 
-void guest_backend::destroy(cudaEvent_t event) { FERRY_DRIVER(cuEventDestroy_v2, event); }
+void driver_backend::destroy(cudaEvent_t event) { FERRY_DRIVER(cuEventDestroy_v2, event); }
 
-void guest_backend::record(cudaEvent_t event, cudaStream_t stream) {
+void driver_backend::record(cudaEvent_t event, cudaStream_t stream) {
   FERRY_DRIVER(cuEventRecord, event, stream);
 }
 
-bool guest_backend::done(cudaEvent_t event) {
+bool driver_backend::done(cudaEvent_t event) {
   const CUresult status = FERRY_TRY_DRIVER(cuEventQuery, event);
   if (status != CUDA_ERROR_NOT_READY) {
     require(status, "cuEventQuery");
@@ -208,13 +213,13 @@ bool guest_backend::done(cudaEvent_t event) {
   return status == CUDA_SUCCESS;
 }
 
-void guest_backend::synchronize(cudaEvent_t event) { FERRY_DRIVER(cuEventSynchronize, event); }
+void driver_backend::synchronize(cudaEvent_t event) { FERRY_DRIVER(cuEventSynchronize, event); }
 
-void guest_backend::copy(const void* src, void* dst, std::size_t bytes, cudaStream_t stream) {
+void driver_backend::copy(const void* src, void* dst, std::size_t bytes, cudaStream_t stream) {
   FERRY_DRIVER(cuMemcpyAsync, unified(dst), unified(src), bytes, stream);
 }
 
-void guest_backend::copy_rows(const detail::piece& rows, cudaStream_t stream) {
+void driver_backend::copy_rows(const detail::piece& rows, cudaStream_t stream) {
   const detail::axis& along = rows.strided->axes().front();
   CUDA_MEMCPY2D request{};
   request.srcMemoryType = request.dstMemoryType = CU_MEMORYTYPE_UNIFIED;
@@ -227,14 +232,14 @@ void guest_backend::copy_rows(const detail::piece& rows, cudaStream_t stream) {
   FERRY_DRIVER(cuMemcpy2DAsync_v2, &request, stream);
 }
 
-void guest_backend::refuse() { throw error("ferry run: this copy needs more than staging"); }
+void driver_backend::refuse() { throw error("ferry run: this copy needs more than staging"); }
 
 }  // namespace ferry::tools
 
 // These take the place of backend/backend.cpp, and so keep the other back ends out of the library.
 namespace ferry::detail {
 
-backend& active_backend() { return tools::guest_backend::get(); }
+backend& active_backend() { return tools::driver_backend::get(); }
 
 bool backend_started() noexcept { return true; }
 

@@ -129,7 +129,8 @@ void copy_beside_waiting_calls() {
   CUstream gated = new_stream();
   CUstream other = new_stream();
   must(cuMemcpyHtoD(gpu, sent.data(), sent.size()));
-  // The second time, an interposer has learnt to ask each call for its stream.
+  // After the first copy has met a waiting call, `ferry run` tracks the stream of every call. The
+  // second copy therefore sees that the waiting call is on another stream.
   for (CUstream stream : {other, other, gated}) {
     unsigned char byte = 0;
     std::jthread waiter;

@@ -1,7 +1,7 @@
-#include "bench/movers.hpp"
+#include "bench/copy_cases.hpp"
 
+#include "bench/baseline.hpp"
 #include "bench/data.hpp"
-#include "bench/peers.hpp"
 
 #include <ferry/copy.hpp>
 
@@ -11,7 +11,7 @@
 
 namespace ferry::tools {
 
-pattern pattern::dense(std::size_t bytes) {
+copy_pattern copy_pattern::dense(std::size_t bytes) {
   return {bytes, bytes, [bytes](const std::byte* src, const std::byte* dst) {
             return same_bytes(src, dst, bytes);
           }};
@@ -26,22 +26,22 @@ std::vector<std::size_t> sizes_up_to(std::size_t largest,
   return sizes;
 }
 
-contender mover(std::string name, endpoints ends, const pattern& moved, copy_function copy,
-                cache_state cache, copy_function set_up) {
-  struct stretches {
+bench_case copy_case(std::string name, endpoints ends, const copy_pattern& pattern,
+                     copy_function copy, cache_state cache, copy_function set_up) {
+  struct regions {
     std::byte* src = nullptr;
     std::byte* dst = nullptr;
   };
-  const auto now = std::make_shared<stretches>();
+  const auto now = std::make_shared<regions>();
   return {.name = std::move(name),
           .run = [now, copy = std::move(copy)] { copy(now->src, now->dst); },
           .prepare =
               [=, set_up = std::move(set_up)](bool checked) {
                 if (cache == cache_state::cold || now->src == nullptr) {
-                  *now = {ends.from->next(moved.src_bytes), ends.to->next(moved.dst_bytes)};
+                  *now = {ends.from->next(pattern.src_bytes), ends.to->next(pattern.dst_bytes)};
                 }
                 if (checked) {
-                  ends.to->spoil(now->dst, moved.dst_bytes);
+                  ends.to->poison(now->dst, pattern.dst_bytes);
                 }
                 if (set_up) {
                   set_up(now->src, now->dst);
@@ -49,12 +49,12 @@ contender mover(std::string name, endpoints ends, const pattern& moved, copy_fun
               },
           .verify =
               [=] {
-                return moved.arrived(ends.from->read(now->src, moved.src_bytes).data(),
-                                     ends.to->read(now->dst, moved.dst_bytes).data());
+                return pattern.matches(ends.from->read(now->src, pattern.src_bytes).data(),
+                                       ends.to->read(now->dst, pattern.dst_bytes).data());
               }};
 }
 
-contender into_new_memory(std::string name, arena& source, std::size_t bytes, copy_function copy) {
+bench_case new_memory_case(std::string name, arena& source, std::size_t bytes, copy_function copy) {
   const auto fresh = std::make_shared<std::unique_ptr<std::byte[]>>();
   return {.name = std::move(name),
           .run = [&source, fresh, copy = std::move(copy)] { copy(source.data(), fresh->get()); },
@@ -69,19 +69,19 @@ contender into_new_memory(std::string name, arena& source, std::size_t bytes, co
               }};
 }
 
-contender cuda_mover(std::string name, endpoints ends, std::size_t bytes, cache_state cache) {
+bench_case cuda_copy_case(std::string name, endpoints ends, std::size_t bytes, cache_state cache) {
   const bool complete = ends.from->kind() == memory_kind::pinned ||
                         ends.to->kind() == memory_kind::pinned ||
                         ends.to->kind() == memory_kind::pageable;
-  return mover(
-      std::move(name), ends, pattern::dense(bytes),
-      [=](const std::byte* src, std::byte* dst) { peers::memcpy(src, dst, bytes, !complete); },
+  return copy_case(
+      std::move(name), ends, copy_pattern::dense(bytes),
+      [=](const std::byte* src, std::byte* dst) { baseline::memcpy(src, dst, bytes, !complete); },
       cache);
 }
 
-contender ferry_mover(std::string name, endpoints ends, std::size_t bytes, cache_state cache) {
-  return mover(
-      std::move(name), ends, pattern::dense(bytes),
+bench_case ferry_copy_case(std::string name, endpoints ends, std::size_t bytes, cache_state cache) {
+  return copy_case(
+      std::move(name), ends, copy_pattern::dense(bytes),
       [bytes](const std::byte* src, std::byte* dst) { copy_bytes(src, dst, bytes); }, cache);
 }
 

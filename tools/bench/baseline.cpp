@@ -1,11 +1,11 @@
-#include "bench/peers.hpp"
+#include "bench/baseline.hpp"
 
 #include "backend/backend.hpp"
 #include "machine/machine.hpp"
 
 #include <ferry/error.hpp>
 
-namespace ferry::tools::peers {
+namespace ferry::tools::baseline {
 
 using detail::active_backend;
 
@@ -38,11 +38,11 @@ void memset(void* dst, std::byte value, std::size_t bytes) {
   wait();
 }
 
-direct_access::direct_access(int peer)
+peer_access::peer_access(int peer)
     : peer_(peer),
       granted_(!on_host_backend() && cudaDeviceEnablePeerAccess(peer, 0) == cudaSuccess) {}
 
-direct_access::~direct_access() {
+peer_access::~peer_access() {
   if (granted_) {
     static_cast<void>(cudaDeviceDisablePeerAccess(peer_));
   }
@@ -80,4 +80,4 @@ void batch::run(cudaStream_t stream) {
   active_backend().synchronize(stream);
 }
 
-}  // namespace ferry::tools::peers
+}  // namespace ferry::tools::baseline

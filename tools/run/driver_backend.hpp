@@ -11,29 +11,34 @@
 
 namespace ferry::tools {
 
-/// The back end inside someone else's program. It calls the driver alone, since a second CUDA
-/// runtime would start and hold contexts of its own, and it never launches or allocates on a GPU.
+/// The back end that `ferry run` uses inside another program. It calls only the driver API, since a
+/// second CUDA runtime would create and retain contexts of its own. It never launches a kernel or
+/// allocates device memory.
 ///
-/// Each of its devices is one of the program's contexts, which so gets its own ring and streams.
-class guest_backend final : public detail::backend {
+/// Each of its device numbers stands for one of the program's contexts, so that every context gets
+/// its own staging buffers and streams.
+class driver_backend final : public detail::backend {
  public:
-  /// It is also the engine library's `active_backend`.
-  [[nodiscard]] static guest_backend& get();
+  /// Returns the only instance, which is also the engine library's `active_backend`.
+  [[nodiscard]] static driver_backend& get();
 
-  /// False for a green context too. It would spoil a capture of the stream.
+  /// Whether `stream` belongs to the current context, and that is not a green context. The stream
+  /// must not be capturing, because this query would invalidate the capture.
   [[nodiscard]] static bool is_in_current_context(CUstream stream);
-  /// Makes that context the thread's current device. False if its GPU has too many.
+  /// Gives the current context a slot, and makes that slot this thread's current device. Returns
+  /// false if all the slots of its GPU are taken.
   [[nodiscard]] bool enter_current_context();
   [[nodiscard]] std::uint64_t id_of(CUcontext context);
   void forget(std::uint64_t destroyed);
 
-  /// Whether device memory is the current context's to copy.
+  /// Whether the device memory at `address` belongs to the current context, or to a pool of its
+  /// GPU.
   [[nodiscard]] bool owns(const void* address);
 
   void exchange_capture_mode(CUstreamCaptureMode& mode) noexcept;
 
   detail::backend_kind kind() const noexcept override { return detail::backend_kind::cuda; }
-  int device_count() const noexcept override { return static_cast<int>(seats_.size()); }
+  int device_count() const noexcept override { return static_cast<int>(slots_.size()); }
   const detail::device_properties& properties(int device) override;
   int current_device() override;
   std::uint64_t context_id(int device) noexcept override;
@@ -55,12 +60,12 @@ class guest_backend final : public detail::backend {
  private:
   static constexpr int contexts_per_gpu = 4;
 
-  struct seat {
+  struct context_slot {
     CUcontext context = nullptr;
     std::atomic<std::uint64_t> id = 0;
   };
 
-  guest_backend();
+  driver_backend();
 
   // Staging needs none of these, and a copy that came to need one would go to the driver.
   [[noreturn]] static void refuse();
@@ -101,7 +106,7 @@ class guest_backend final : public detail::backend {
 
   std::vector<detail::device_properties> gpus_;
   std::mutex mutex_;
-  std::vector<seat> seats_;
+  std::vector<context_slot> slots_;
 };
 
 }  // namespace ferry::tools

@@ -8,13 +8,14 @@
 #include <string>
 #include <vector>
 
-/// CUDA's own calls, as a program without ferry makes them, each waited for. On the host back end
-/// the simulated driver stands in.
-namespace ferry::tools::peers {
+/// The baselines that ferry is compared with: CUDA's own calls, as a program without ferry makes
+/// them. Each waits for its work. On the host back end they use the simulated device.
+namespace ferry::tools::baseline {
 
 void wait();
 
-/// `cudaMemcpy`. Only where that may return early is it followed by a wait.
+/// Calls `cudaMemcpy`, and then synchronises if `may_return_early` says that the copy might still
+/// be in flight.
 void memcpy(const void* src, void* dst, std::size_t bytes, bool may_return_early = true);
 
 /// `cudaMemcpy2D`, for a piece with one axis.
@@ -23,12 +24,12 @@ void memcpy_2d(const detail::piece& rows);
 void memset(void* dst, std::byte value, std::size_t bytes);
 
 /// Lets the current GPU reach another's memory while it lives, where the two allow that.
-class direct_access {
+class peer_access {
  public:
-  explicit direct_access(int peer);
-  direct_access(const direct_access&) = delete;
-  direct_access& operator=(const direct_access&) = delete;
-  ~direct_access();
+  explicit peer_access(int peer);
+  peer_access(const peer_access&) = delete;
+  peer_access& operator=(const peer_access&) = delete;
+  ~peer_access();
 
   [[nodiscard]] bool granted() const noexcept { return granted_; }
 
@@ -39,7 +40,7 @@ class direct_access {
 
 /// The arguments of `cudaMemcpyBatchAsync`.
 struct batch {
-  /// Why the call is not available, or nothing if it is.
+  /// The reason why the call is not available. Empty if it is.
   [[nodiscard]] static std::string skipped();
 
   void run(cudaStream_t stream);
@@ -49,4 +50,4 @@ struct batch {
   std::vector<std::size_t> sizes;
 };
 
-}  // namespace ferry::tools::peers
+}  // namespace ferry::tools::baseline
