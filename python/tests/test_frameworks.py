@@ -6,7 +6,7 @@ from support import assert_same, random_array, require
 
 import ferry
 
-# About 50 ms of an H100's clock.
+# `torch.cuda._sleep` stands for a slow kernel. This is about 50 ms of an H100's clock.
 CYCLES = 100_000_000
 
 

@@ -54,6 +54,8 @@ def test_it_stays_only_depth_ahead_and_leaving_early_frees_everything():
     for _ in ferry.prefetch(loader, depth=3):
         while len(drawn) < 4:
             time.sleep(0.01)
+        # The delay stands for a slow step, during which no fifth batch may be drawn. The test
+        # passes whatever its length.
         time.sleep(0.1)
         break
     del _

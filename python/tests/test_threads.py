@@ -115,6 +115,7 @@ def test_a_progress_function_may_call_ferry(tmp_path):
     "call",
     [
         "ferry.copy_async(pinned, on_gpu)",
+        # The delay stands for a slow callback, and the test passes whatever its length.
         "ferry.save(os.devnull, np.ones(9), progress=lambda *_: time.sleep(0.01))",
     ],
 )
@@ -122,11 +123,13 @@ def test_a_daemon_thread_does_not_spoil_the_exit(call):
     ended = run_python(f"""
 import ferry, os, threading, time, numpy as np
 pinned, on_gpu = ferry.empty(2**24, "u1", kind="pinned"), ferry.empty(2**24, "u1")
+looping = threading.Event()
 def forever():
     while True:
         {call}
+        looping.set()
 threading.Thread(target=forever, daemon=True).start()
-time.sleep(0.2)
+assert looping.wait(60)
 """)
     assert (ended.returncode, ended.stderr) == (0, "")
 

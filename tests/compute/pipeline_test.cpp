@@ -127,6 +127,7 @@ TEST_F(Pipeline, WaitsForItsStreamAndForSlowKernels) {
   later_on_stream(queue, [&] { numbers.front() = 9; });
   const auto slowly = [&](const chunk& part, auto in, auto out) {
     EXPECT_EQ(current_device(), queue.device());
+    // The delay stands for slow work, and the test passes whatever its length.
     on_stream(part.stream, [] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); });
     twice(part, in, out);
   };

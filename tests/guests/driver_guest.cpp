@@ -142,6 +142,7 @@ void ordering() {
   CUstream stream = new_stream();
   unsigned char value = 0;
   const auto after_late_write = [&](CUstream on, const auto& download) {
+    // The delay stands for slow work, and the test passes whatever its length.
     must(cuLaunchHostFunc(on, [](void*) { std::this_thread::sleep_for(100ms); }, nullptr));
     must(cuMemsetD8Async(gpu, ++value, size, on));
     bytes back(size);

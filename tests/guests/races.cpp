@@ -1,5 +1,6 @@
 // Calls that race with a library constructor, a thread's cancellation or another thread's
 // unpinning.
+#include "guests/blocking_call.hpp"
 #include "guests/driver_calls.hpp"
 
 #include <dlfcn.h>
@@ -25,8 +26,8 @@ void copy_in_a_constructor() {
   note("past the allocation", cuMemcpyHtoD(ours, sent.data(), sent.size()));
   std::jthread other;
   constructor = [&] {
-    other = in_this_context([&] { must(cuMemcpyHtoD(theirs, sent.data(), mib)); });
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    // The other thread starts the engine, and may block on the loader's lock, which this one holds.
+    other = start_blocking_call([&] { must(cuMemcpyHtoD(theirs, sent.data(), mib)); });
     must(cuMemcpyHtoD(ours, sent.data(), mib));
   };
   expect(dlopen("$ORIGIN/libplug_in.so", RTLD_NOW) != nullptr, "the plug-in loads");
@@ -53,6 +54,7 @@ void hand_over_a_pinned_block() {
   {
     const std::jthread first_owner =
         in_this_context([&] { must(cuMemHostUnregister(block.data())); });
+    // Registering fails until the other thread has unregistered the block.
     while (cuMemHostRegister(block.data(), block.size(), 0) != CUDA_SUCCESS) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }

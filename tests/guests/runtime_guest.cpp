@@ -60,6 +60,7 @@ void legacy() {
   unsigned char value = 0;
   for (const auto& [writer, reader] :
        {std::pair(blocking, cudaStreamLegacy), std::pair(cudaStreamLegacy, blocking)}) {
+    // The delay stands for slow work, and the test passes whatever its length.
     must(cudaLaunchHostFunc(
         writer, [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(200)); },
         nullptr));

@@ -1,6 +1,8 @@
 // The part of CUPTI that `ferry trace` uses, in the stand-in driver's own library.
 #include "guests/stand_in_profiler.hpp"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
@@ -15,6 +17,8 @@ CUpti_BuffersCallbackRequestFunc request_buffer = nullptr;
 CUpti_BuffersCallbackCompleteFunc complete_buffer = nullptr;
 std::set<CUpti_CallbackId> enabled;
 std::atomic<std::uint32_t> last_correlation = 0;
+/// The number of successful `cuMemHostRegister` calls whose callbacks have finished.
+std::atomic<unsigned> registrations = 0;
 
 std::uint64_t now() {
   return static_cast<std::uint64_t>(
@@ -53,17 +57,24 @@ CUresult ferry::test::profiled(CUpti_CallbackId id, const void* parameters,
   data.callbackSite = CUPTI_API_ENTER;
   subscriber(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
   const std::uint64_t start = now();
+  const unsigned earlier_registrations = registrations;
   status = call();
   if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyHtoD_v2) {
     report_upload(*static_cast<const cuMemcpyHtoD_v2_params*>(parameters), start,
                   data.correlationId);
   }
-  if (id == CUPTI_DRIVER_TRACE_CBID_cuMemHostUnregister &&
+  // A second thread reports its unpinning only after the main thread has pinned the block again.
+  if (id == CUPTI_DRIVER_TRACE_CBID_cuMemHostUnregister && gettid() != getpid() &&
       std::getenv("STAND_IN_UNPINS_SLOWLY") != nullptr) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    while (registrations == earlier_registrations) {
+      std::this_thread::yield();
+    }
   }
   data.callbackSite = CUPTI_API_EXIT;
   subscriber(nullptr, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+  if (id == CUPTI_DRIVER_TRACE_CBID_cuMemHostRegister_v2 && status == CUDA_SUCCESS) {
+    ++registrations;
+  }
   return status;
 }
 

@@ -1,9 +1,9 @@
 // Work that one thread queues while another is copying.
+#include "guests/blocking_call.hpp"
 #include "guests/driver_calls.hpp"
 #include "guests/raced_download.hpp"
 
 #include <array>
-#include <chrono>
 #include <utility>
 
 namespace guest {
@@ -18,8 +18,7 @@ bool returns_beside_a_waiting_copy(const std::function<void()>& work,
   std::jthread copier;
   return returns_before(gated, [&] {
     copier =
-        in_this_context([&] { must(cuMemcpyDtoHAsync(back.data(), gpu, back.size(), gated)); });
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        start_blocking_call([&] { must(cuMemcpyDtoHAsync(back.data(), gpu, back.size(), gated)); });
     work();
   });
 }
@@ -102,8 +101,7 @@ void capture_between_waiting_copies() {
       gated, [](void* gate) { static_cast<std::atomic_flag*>(gate)->wait(false); }, &opened));
   std::vector<std::jthread> callers;
   const auto call_next = [&](const std::function<CUresult()>& call) {
-    callers.push_back(in_this_context([call] { must(call()); }));
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    callers.push_back(start_blocking_call([call] { must(call()); }));
   };
   const auto download = [&](bytes& to) {
     call_next([&] { return cuMemcpyDtoHAsync(to.data(), gpu, to.size(), gated); });
@@ -135,8 +133,7 @@ void copy_beside_waiting_calls() {
     unsigned char byte = 0;
     std::jthread waiter;
     note("a copy passes a waiting call", returns_before(gated, [&] {
-           waiter = in_this_context([&] { must(cuMemcpyDtoHAsync(&byte, watched, 1, gated)); });
-           std::this_thread::sleep_for(std::chrono::milliseconds(200));
+           waiter = start_blocking_call([&] { must(cuMemcpyDtoHAsync(&byte, watched, 1, gated)); });
            must(cuMemcpyHtoDAsync(gpu, sent.data(), sent.size(), stream));
          }));
   }

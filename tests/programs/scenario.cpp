@@ -13,6 +13,7 @@
 #include <filesystem>
 #include <fstream>
 #include <functional>
+#include <future>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -103,17 +104,24 @@ bool exit_in_flight() {
   static ferry::pinned_array<char> pinned(64 * mib);
   static ferry::device_array<char> gpu(64 * mib);
   static const ferry::transfer running = ferry::copy_async(pinned, gpu);
+  std::vector<std::future<void>> copying;
   // Small copies spend most of their time inside CUDA's calls, where its teardown can meet them.
   for (const std::size_t count : {64 * mib, 4 * mib, mib / 16, mib / 1024}) {
-    std::thread([count] {
+    std::promise<void> first_trip;
+    copying.push_back(first_trip.get_future());
+    std::thread([count, first_trip = std::move(first_trip)]() mutable {
       try {
-        while (round_trips(count)) {
+        bool intact = round_trips(count);
+        first_trip.set_value();
+        while (intact) {
+          intact = round_trips(count);
         }
       } catch (const ferry::error&) {  // NOLINT(bugprone-empty-catch): the exit has begun
       }
     }).detach();
   }
-  std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  // The exit begins once every thread is in its loop of copies.
+  std::ranges::for_each(copying, &std::future<void>::wait);
   return true;
 }
 

@@ -100,15 +100,20 @@ def test_a_python_line_is_the_site_even_in_an_exit_handler(tmp_path, first, copi
 def test_python_may_end_while_a_daemon_thread_copies():
     ending = """
 import sys, threading, time
+copying = threading.Event()
 def forever():
     cuda.cuCtxSetCurrent(context)
+    upload(2**20)
+    upload(2**20)
+    copying.set()
     while True:
         upload(2**20)
 class Lingering:
+    # The delay stands for a slow shutdown, and the test passes whatever its length.
     def __del__(self, sleep=time.sleep):
         sleep(0.1)
 threading.Thread(target=forever, daemon=True).start()
-time.sleep(0.05)
+copying.wait()
 sys.lingering = Lingering()
 """
     hostile = [

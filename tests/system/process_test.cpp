@@ -3,7 +3,10 @@
 #include "support/support.hpp"
 #include "system/process.hpp"
 
+#include <unistd.h>
+
 #include <atomic>
+#include <fstream>
 #include <iostream>
 #include <thread>
 
@@ -26,16 +29,22 @@ TEST(Process, ExitsQuietlyWithWorkInFlight) {
   EXPECT_EQ(ended.out + ended.err, "");
 }
 
+bool main_thread_is_asleep() {
+  std::string line;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(getpid()) + "/stat"), line);
+  return line.find(") S ") != std::string::npos;
+}
+
 [[noreturn]] void exit_during_a_call() {
   detail::watch_process();
   static std::atomic_flag in_call;
   std::thread([] {
     const detail::exit_delay call;
     in_call.test_and_set();
-    while (!detail::past_cleanup()) {
+    // An exit that did not wait for this call would end the process without going to sleep.
+    while (!detail::past_cleanup() || !main_thread_is_asleep()) {
       std::this_thread::yield();
     }
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
     try {
       const detail::exit_delay next;
     } catch (const cuda_error& refusal) {

@@ -140,6 +140,7 @@ TEST(WorkerPool, AFailureReachesTheCallerAfterAllTasksHaveEnded) {
       throw error("task 20");
     }
     ++running;
+    // The delay stands for slow work, and the test passes whatever its length.
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     --running;
   };
