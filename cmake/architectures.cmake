@@ -16,3 +16,6 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
     list(APPEND CMAKE_CUDA_ARCHITECTURES 110-real)
   endif()
 endif()
+
+# The largest kernel file would otherwise hold up a parallel build, one architecture after another.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--threads=2>)
