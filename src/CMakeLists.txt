@@ -9,7 +9,7 @@ endif()
 add_library(ferry_internal STATIC ${sources})
 unite_by_folder(ferry_internal ${sources})
 if(FERRY_BUILD_TOOLS)
-  # `ferry run` links only the objects that it needs, and replaces one.
+  # `ferry run` must link only the objects that it needs, which keeps the CUDA runtime out.
   set_target_properties(ferry_internal PROPERTIES UNITY_BUILD OFF)
 endif()
 target_include_directories(ferry_internal PUBLIC ${PROJECT_SOURCE_DIR}/include .)

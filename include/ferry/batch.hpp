@@ -15,7 +15,7 @@ namespace ferry {
 class batch;
 
 namespace detail {
-class typed_batch;
+class copy_description;
 FERRY_API transfer copy(const batch& pieces, cudaStream_t stream, completion until);
 }  // namespace detail
 
@@ -45,9 +45,9 @@ class FERRY_API batch {
   friend transfer detail::copy(const batch&, cudaStream_t, detail::completion);
 
   void add_operands(const detail::operand& src, const detail::operand& dst);
-  detail::typed_batch& list();
+  detail::copy_description& description();
 
-  std::unique_ptr<detail::typed_batch> list_;
+  std::unique_ptr<detail::copy_description> description_;
 };
 
 /// Runs a batch, under the rules of the `copy` of two arrays.

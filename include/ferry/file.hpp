@@ -61,8 +61,7 @@ class FERRY_API file {
     dims<Rank> strides;
     detail::stored_form form =
         describe(name, dtype_of<T>, may_convert, {&extents[0], Rank}, {&strides[0], Rank});
-    const view<const std::byte, Rank> positions(form.origin, extents, strides);
-    return {std::move(form), positions};
+    return {std::move(form), extents, strides};
   }
 
   [[nodiscard]] detail::stored_form describe(std::string_view name, dtype wanted, bool may_convert,

@@ -16,13 +16,18 @@
 namespace ferry {
 namespace detail {
 
-class byte_store;
+class file_access;
+
+/// A byte of an open file.
+struct file_position {
+  std::shared_ptr<const file_access> file = nullptr;
+  std::uint64_t offset = 0;
+};
 
 /// How elements lie in a file, and what they are read as.
 struct stored_form {
-  std::shared_ptr<const byte_store> store;
-  /// Stands for the first element's place in the store. It is no real address.
-  const std::byte* origin = nullptr;
+  /// Of the first element.
+  file_position position;
   std::ptrdiff_t element_bytes = 1;
   dtype type = dtype::uint8;
   dtype read_as = dtype::uint8;
@@ -45,8 +50,8 @@ class file_view {
   static constexpr int rank = Rank;
 
   /// For `file` and `file_range`.
-  file_view(detail::stored_form form, view<const std::byte, Rank> positions) noexcept
-      : form_(std::move(form)), positions_(positions) {}
+  file_view(detail::stored_form form, const dims<Rank>& extents, const dims<Rank>& strides) noexcept
+      : form_(std::move(form)), positions_(&origin, extents, strides) {}
 
   [[nodiscard]] const dims<Rank>& extents() const noexcept { return positions_.extents(); }
   [[nodiscard]] std::ptrdiff_t extent(int axis) const noexcept { return positions_.extent(axis); }
@@ -54,21 +59,31 @@ class file_view {
 
   [[nodiscard]] file_view slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
                                 std::ptrdiff_t step = 1) const {
-    return {form_, positions_.slice(axis, begin, end, step)};
+    return part(positions_.slice(axis, begin, end, step));
   }
   [[nodiscard]] file_view block(dims<Rank> origin, dims<Rank> extents) const {
-    return {form_, positions_.block(origin, extents)};
+    return part(positions_.block(origin, extents));
   }
   [[nodiscard]] auto select(int axis, std::ptrdiff_t index) const
     requires(Rank > 0)
   {
-    return file_view<T, Rank - 1>(form_, positions_.select(axis, index));
+    return part(positions_.select(axis, index));
   }
-  [[nodiscard]] file_view transposed() const { return {form_, positions_.transposed()}; }
+  [[nodiscard]] file_view transposed() const { return part(positions_.transposed()); }
 
  private:
   template <class>
   friend struct detail::operand_holder;
+
+  template <int PartRank>
+  [[nodiscard]] file_view<T, PartRank> part(const view<const std::byte, PartRank>& chosen) const {
+    detail::stored_form form = form_;
+    form.position.offset += static_cast<std::uint64_t>(chosen.data() - positions_.data());
+    return {std::move(form), chosen.extents(), chosen.strides()};
+  }
+
+  /// A view over this byte does the arithmetic of slicing. Nothing is ever read through it.
+  static constexpr std::byte origin{};
 
   detail::stored_form form_;
   view<const std::byte, Rank> positions_;
@@ -81,9 +96,7 @@ template <class T = std::byte>
   requires std::is_trivially_copyable_v<T>
 [[nodiscard]] file_view<T, 1> file_range(const std::filesystem::path& path, std::uint64_t offset,
                                          std::size_t count) {
-  detail::stored_form form = detail::open_range(path, offset, count, sizeof(T));
-  const view<const std::byte, 1> positions(form.origin, {count}, {sizeof(T)});
-  return {std::move(form), positions};
+  return {detail::open_range(path, offset, count, sizeof(T)), dims<1>(count), dims<1>(sizeof(T))};
 }
 
 namespace detail {

@@ -7,7 +7,6 @@
 #include <concepts>
 #include <cstddef>
 #include <ranges>
-#include <span>
 #include <type_traits>
 
 namespace ferry {
@@ -49,11 +48,7 @@ struct operand_holder<Rows> {
   [[nodiscard]] operand get() const noexcept {
     return {.elements = {nullptr, sizeof(element_type), {matrix.extents_.data(), 2}},
             .row_table = matrix.table_ == nullptr ? nullptr : &matrix,
-            .read_rows = read,
-            .table_memory = {reinterpret_cast<const std::byte*>(matrix.table_),
-                             matrix.table_ == nullptr || matrix.extents_[0] < 0
-                                 ? 0
-                                 : static_cast<std::size_t>(matrix.extents_[0]) * sizeof(void*)}};
+            .read_rows = read};
   }
 
   static void read(const void* table, std::ptrdiff_t first, std::ptrdiff_t count, row_span* found) {
@@ -82,17 +77,12 @@ struct operand_holder<Nested> {
   explicit operand_holder(Nested& source)
       : matrix(&source),
         extents(std::ranges::size(source),
-                std::ranges::empty(source) ? 0 : std::ranges::ssize(*std::ranges::begin(source))) {
-    if constexpr (std::ranges::contiguous_range<Nested>) {
-      memory = std::as_bytes(std::span(std::ranges::data(source), std::ranges::size(source)));
-    }
-  }
+                std::ranges::empty(source) ? 0 : std::ranges::ssize(*std::ranges::begin(source))) {}
 
   [[nodiscard]] operand get() const noexcept {
     return {.elements = {nullptr, sizeof(element_type), {extents.data(), 2}},
             .row_table = matrix,
-            .read_rows = read,
-            .table_memory = memory};
+            .read_rows = read};
   }
 
   static void read(const void* table, std::ptrdiff_t first, std::ptrdiff_t count, row_span* found) {
@@ -105,7 +95,6 @@ struct operand_holder<Nested> {
 
   const void* matrix;
   dims<2> extents;
-  std::span<const std::byte> memory;
 };
 
 }  // namespace detail

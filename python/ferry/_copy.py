@@ -75,7 +75,7 @@ def _views_of_pair(
             "they must match, so slice one, or reshape it in its own library"
         )
     if arriving != written.dtype:
-        convertible = {read.dtype, written.dtype} <= _dtypes.CONVERTIBLE
+        convertible = _core.can_convert(read.dtype, written.dtype)
         advice = f"pass dtype='{written.dtype}' to convert" if convertible else "convert one"
         raise TypeError(
             f"ferry.copy: src{path} gives dtype {arriving} and dst{path} has "

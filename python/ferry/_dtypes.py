@@ -6,8 +6,6 @@ import numpy as np
 
 from ferry import _core
 
-CONVERTIBLE = frozenset({"float16", "bfloat16", "float32", "float64"})
-
 
 def name_of(dtype: Any) -> str:
     """The name of a NumPy, PyTorch, CuPy or JAX type, or of one given as text."""
@@ -40,7 +38,7 @@ def public(name: str) -> np.dtype[Any] | str:
 def in_numpy(name: str) -> np.dtype[Any]:
     dtype = public(name)
     if isinstance(dtype, str):
-        convert = "dtype='float32' to convert it, " if name in CONVERTIBLE else ""
+        convert = "dtype='float32' to convert it, " if _core.can_convert(name, "float32") else ""
         raise TypeError(
             f"ferry: NumPy cannot hold {name}; pass {convert}like=torch for a tensor, "
             "or import ml_dtypes first, which adds such types to NumPy"
@@ -50,14 +48,4 @@ def in_numpy(name: str) -> np.dtype[Any]:
 
 def converted(name: str, wanted: str | None, *, one_of_many: bool) -> str:
     """What `dtype=wanted` makes of an array. Among many, those that are no floats stay as is."""
-    if wanted is None or wanted == name:
-        return name
-    if wanted in CONVERTIBLE:
-        if name in CONVERTIBLE:
-            return wanted
-        if one_of_many:
-            return name
-    raise TypeError(
-        f"ferry: cannot convert {name} to {wanted}; only float64, float32, float16 and bfloat16 "
-        "convert among themselves, so convert it before or after the copy"
-    )
+    return name if wanted is None else _core.converted(name, wanted, one_of_many)

@@ -2,7 +2,7 @@
 
 #include "deferred_release.hpp"
 #include "gil.hpp"
-#include "memory/locator.hpp"
+#include "memory/locate.hpp"
 #include "plan/dtypes.hpp"
 #include "plan/extents.hpp"
 #include "system/process.hpp"
@@ -17,7 +17,7 @@ namespace ferry::python {
 namespace {
 
 using detail::all_dtypes;
-using detail::dtype_facts;
+using detail::dtype_info;
 using detail::memory_kind;
 
 /// From the `struct` module's code for one element, without its byte order.
@@ -31,7 +31,7 @@ std::optional<dtype> dtype_of_format(std::string_view code, std::ptrdiff_t eleme
                       : code == "Zf" || code == "Zd" ? 'c'
                       : code == "?"                  ? 'b'
                                                      : '-';
-  const auto found = std::ranges::find_if(all_dtypes(), [&](const dtype_facts& each) {
+  const auto found = std::ranges::find_if(all_dtypes(), [&](const dtype_info& each) {
     return each.npy.starts_with(family) && each.bytes == element_bytes;
   });
   return found == all_dtypes().end() ? std::nullopt : std::optional(found->type);
@@ -40,7 +40,7 @@ std::optional<dtype> dtype_of_format(std::string_view code, std::ptrdiff_t eleme
 }  // namespace
 
 dtype dtype_named(std::string_view name) {
-  const auto found = std::ranges::find(all_dtypes(), name, &dtype_facts::name);
+  const auto found = std::ranges::find(all_dtypes(), name, &dtype_info::name);
   if (found == all_dtypes().end()) {
     throw nb::type_error(
         fmt::format("ferry: the type {} is not a bool, integer, float or complex number that GPUs "
@@ -51,9 +51,9 @@ dtype dtype_named(std::string_view name) {
   return found->type;
 }
 
-detail::region region_at(void* data, dtype type, const extents& shape,
-                         const std::optional<extents>& byte_strides) {
-  detail::region elements = detail::dense_side(data, type, shape).elements;
+detail::owned_layout layout_at(void* data, dtype type, const extents& shape,
+                               const std::optional<extents>& byte_strides) {
+  detail::owned_layout elements = detail::dense_array(data, type, shape).elements;
   if (byte_strides) {
     if (byte_strides->size() != shape.size()) {
       throw invalid_argument(fmt::format("ferry: an array gives the strides {} for the shape {}",
@@ -82,10 +82,10 @@ std::optional<array_view> view_of_buffer(nb::handle object) {
     return std::nullopt;
   }
   const auto rank = static_cast<std::size_t>(buffer.ndim);
-  const detail::region elements({static_cast<std::byte*>(buffer.buf),
-                                 buffer.itemsize,
-                                 {buffer.shape, rank},
-                                 {buffer.strides, rank}});
+  const detail::owned_layout elements({static_cast<std::byte*>(buffer.buf),
+                                       buffer.itemsize,
+                                       {buffer.shape, rank},
+                                       {buffer.strides, rank}});
   return array_view{.side = {elements, *type, swapped && buffer.itemsize > 1},
                     .read_only = buffer.readonly != 0,
                     .owner = std::move(held)};
@@ -105,14 +105,14 @@ array_view new_array(memory_kind kind, dtype type, const extents& shape,
     const detail::device_scope scope(home);
     memory.reset(new array_memory(kind, bytes, home), release_or_defer);
   });
-  return {.side = detail::dense_side(memory->bytes.data(), type, shape), .memory = memory};
+  return {.side = detail::dense_array(memory->bytes.data(), type, shape), .memory = memory};
 }
 
 std::optional<int> device_of(const array_view& array) {
-  detail::place where;
+  detail::memory_location where;
   if (array.memory != nullptr) {
     where = {array.memory->kind, array.memory->device};
-  } else if (array.side.store == nullptr && array.side.elements.bytes() != 0) {
+  } else if (array.side.stored.file == nullptr && array.side.elements.bytes() != 0) {
     where = detail::locate(array.side.elements, detail::side::src);
   }
   return where.on_gpu() ? std::optional(where.device) : std::nullopt;
@@ -120,11 +120,13 @@ std::optional<int> device_of(const array_view& array) {
 
 void hand_out(const array_view& array, std::optional<std::uintptr_t> stream) {
   array_memory& memory = *array.memory;
-  memory.exported = true;
-  memory.bytes.expose();
-  const event_set pending = memory.pending;
+  memory.bytes.lend();
   // A forked child cannot wait for its parent's copies.
-  if (pending.empty() || detail::in_forked_child() || stream == ~std::uintptr_t{0}) {
+  if (detail::in_forked_child() || stream == ~std::uintptr_t{0}) {
+    return;
+  }
+  const detail::exported_memory::copy_events pending = memory.bytes.copies_in_flight();
+  if (pending.empty()) {
     return;
   }
   without_gil([&] {

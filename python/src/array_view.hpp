@@ -1,14 +1,12 @@
 #pragma once
 
-#include "backend/handles.hpp"
-#include "engine/typed_batch.hpp"
 #include "memory/exported_memory.hpp"
+#include "plan/description.hpp"
 
 #include <nanobind/nanobind.h>
 
 #include <memory>
 #include <optional>
-#include <set>
 #include <string_view>
 #include <vector>
 
@@ -16,7 +14,6 @@ namespace ferry::python {
 
 namespace nb = nanobind;
 using extents = std::vector<std::ptrdiff_t>;
-using event_set = std::set<std::shared_ptr<detail::owned_event>>;
 
 /// The memory of a `ferry.Array`. It holds no Python object, so any thread may release it.
 struct array_memory {
@@ -26,17 +23,11 @@ struct array_memory {
   detail::exported_memory bytes;
   detail::memory_kind kind;
   int device;
-
-  // The GIL guards these.
-  /// Another library has its address, and may have queued work on any stream.
-  bool exported = false;
-  /// The ends of the `copy_async` calls that used it, except those that a later one follows.
-  event_set pending;
 };
 
 /// Any array or part of a file, as the engine takes it, and what keeps it alive.
 struct array_view {
-  detail::typed_side side;
+  detail::typed_array side;
   bool read_only = false;
   std::shared_ptr<array_memory> memory = nullptr;
   nb::object owner = {};
@@ -46,8 +37,8 @@ struct array_view {
 [[nodiscard]] dtype dtype_named(std::string_view name);
 
 /// Dense where `byte_strides` is missing.
-[[nodiscard]] detail::region region_at(void* data, dtype type, const extents& shape,
-                                       const std::optional<extents>& byte_strides);
+[[nodiscard]] detail::owned_layout layout_at(void* data, dtype type, const extents& shape,
+                                             const std::optional<extents>& byte_strides);
 
 /// None if the object has no buffer, or one of a type that ferry lacks.
 [[nodiscard]] std::optional<array_view> view_of_buffer(nb::handle object);

@@ -3,7 +3,6 @@
 #include "deferred_release.hpp"
 #include "gil.hpp"
 #include "io/save.hpp"
-#include "memory/fence.hpp"
 
 #include <ferry/error.hpp>
 #include <ferry/matmul.hpp>
@@ -16,7 +15,7 @@ namespace {
 
 using detail::completion;
 
-std::vector<const array_view*> both_sides(const view_pairs& pairs) {
+std::vector<const array_view*> arrays_in(const view_pairs& pairs) {
   std::vector<const array_view*> all;
   for (const auto& [src, dst] : pairs) {
     all.insert(all.end(), {src, dst});
@@ -24,26 +23,24 @@ std::vector<const array_view*> both_sides(const view_pairs& pairs) {
   return all;
 }
 
-event_set pending_on(std::span<const array_view* const> arrays) {
-  event_set all;
-  for (const array_view* each : arrays) {
-    if (each->memory != nullptr) {
-      all.insert(each->memory->pending.begin(), each->memory->pending.end());
+auto identity_of(const detail::typed_array& side) {
+  return std::tie(side.stored.file, side.stored.offset, side.elements.data, side.type, side.swapped,
+                  side.elements.extents, side.elements.strides);
+}
+
+/// Plans each pair of a refused batch alone, to say which one is at fault, if one is.
+void blame_one_pair(const view_pairs& pairs, detail::per_side<detail::index_list> indices,
+                    cudaStream_t stream) {
+  const detail::stream_order order(stream, completion::nothing);
+  for (std::size_t position = 0; position < pairs.size(); ++position) {
+    try {
+      detail::copy_description one;
+      one.add(pairs[position].first->side, pairs[position].second->side, indices);
+      static_cast<void>(plan_copy(one, order));
+    } catch (const invalid_argument& refusal) {
+      throw refused_pair(refusal, position);
     }
   }
-  return all;
-}
-
-detail::typed_side choose(detail::typed_side side, const positions& index) {
-  if (index) {
-    side.positions = *index;
-  }
-  return side;
-}
-
-auto identity_of(const detail::typed_side& side) {
-  return std::tie(side.store, side.elements.data, side.type, side.swapped, side.elements.extents,
-                  side.elements.strides);
 }
 
 transfer run_pairs(const view_pairs& pairs, const positions& src_index, const positions& dst_index,
@@ -51,7 +48,7 @@ transfer run_pairs(const view_pairs& pairs, const positions& src_index, const po
                    const detail::progress_function& progress) {
   if (pairs.size() == 1 && !src_index && !dst_index && !progress) {
     const auto& [src, dst] = std::tie(pairs.front().first->side, pairs.front().second->side);
-    if (src.store == nullptr && !src.swapped && src.type == dst.type) {
+    if (src.stored.file == nullptr && !src.swapped && src.type == dst.type) {
       return detail::copy({src.elements}, {dst.elements}, stream, until);
     }
   }
@@ -61,18 +58,19 @@ transfer run_pairs(const view_pairs& pairs, const positions& src_index, const po
            std::pair(identity_of(b.second->side), identity_of(b.first->side));
   };
   std::set<view_pairs::value_type, decltype(earlier)> seen;
-  detail::typed_batch all;
-  for (std::size_t position = 0; position < pairs.size(); ++position) {
-    const auto& pair = pairs[position];
-    try {
+  const detail::per_side<detail::index_list> indices{src_index, dst_index};
+  try {
+    detail::copy_description all;
+    for (const auto& pair : pairs) {
       if (seen.insert(pair).second) {
-        all.add(choose(pair.first->side, src_index), choose(pair.second->side, dst_index));
+        all.add(pair.first->side, pair.second->side, indices);
       }
-    } catch (const invalid_argument& refusal) {
-      throw refused_pair(refusal, position);
     }
+    return detail::copy(all, stream, until, progress);
+  } catch (const invalid_argument&) {
+    blame_one_pair(pairs, indices, stream);
+    throw;
   }
-  return all.run(stream, until, progress);
 }
 
 detail::progress_function reporter(nb::handle progress) {
@@ -126,31 +124,21 @@ void call::follow(std::uintptr_t stream, int device) {
   }
 }
 
+detail::prerequisites call::prerequisites_of(std::span<const array_view* const> arrays) const {
+  detail::prerequisites all{.streams = followed_, .arrays = {}, .follows_borrowers = !stream_named};
+  for (const array_view* each : arrays) {
+    if (each->memory != nullptr) {
+      all.arrays.push_back(&each->memory->bytes);
+    }
+  }
+  return all;
+}
+
 void call::run(std::span<const array_view* const> arrays, const std::function<void()>& work) const {
-  const event_set pending = pending_on(arrays);
-  const bool handed_out = std::ranges::any_of(arrays, [](const array_view* each) {
-    return each->memory != nullptr && each->memory->exported &&
-           each->memory->kind != detail::memory_kind::pageable;
-  });
+  const detail::prerequisites earlier = prerequisites_of(arrays);
   without_gil([&] {
-    detail::backend& gpu = detail::active_backend();
     const detail::device_scope scope(device_);
-    for (const auto& [other, device] : followed_) {
-      std::optional<detail::device_scope> theirs(device);
-      const auto end = detail::mark_end_of(other);
-      theirs.reset();
-      gpu.wait(stream_, end->get());
-    }
-    // A graph cannot wait for work from before its capture, and need not.
-    if ((handed_out || !pending.empty()) && !gpu.is_capturing(stream_)) {
-      for (const auto& end : pending) {
-        gpu.wait(stream_, end->get());
-      }
-      // Neither protocol tells an array's owner where its borrowers queue their work.
-      if (handed_out && !stream_named) {
-        detail::fence::after_all_work().hold_back(stream_);
-      }
-    }
+    earlier.make_wait(stream_);
     work();
   });
 }
@@ -158,34 +146,25 @@ void call::run(std::span<const array_view* const> arrays, const std::function<vo
 void call::copy(const view_pairs& pairs, const positions& src_index, const positions& dst_index,
                 nb::handle progress) const {
   const detail::progress_function report = reporter(progress);
-  run(both_sides(pairs),
+  run(arrays_in(pairs),
       [&] { run_pairs(pairs, src_index, dst_index, stream_, completion::everything, report); });
 }
 
 pending_copy call::copy_async(const view_pairs& pairs, const positions& src_index,
                               const positions& dst_index) const {
-  const std::vector<const array_view*> arrays = both_sides(pairs);
-  const bool any_ours = std::ranges::any_of(arrays, [](auto* each) { return bool(each->memory); });
-  // Other threads may add to these while this one is without the GIL.
-  const event_set followed = pending_on(arrays);
+  const std::vector<const array_view*> arrays = arrays_in(pairs);
+  const detail::prerequisites earlier = prerequisites_of(arrays);
   transfer running;
-  std::shared_ptr<detail::owned_event> end;
-  run(arrays, [&] {
+  without_gil([&] {
+    const detail::device_scope scope(device_);
+    const auto followed = earlier.make_wait(stream_);
     running = run_pairs(pairs, src_index, dst_index, stream_, completion::nothing, nullptr);
-    if (any_ours && !detail::active_backend().is_capturing(stream_)) {
-      end = detail::mark_end_of(stream_);
-    }
+    earlier.note_copy(stream_, followed);
   });
   std::vector<array_view> used;
+  used.reserve(arrays.size());
   for (const array_view* each : arrays) {
     used.push_back(*each);
-    if (each->memory != nullptr) {
-      each->memory->bytes.expose();
-    }
-    if (each->memory != nullptr && end != nullptr) {
-      std::erase_if(each->memory->pending, [&](const auto& old) { return followed.contains(old); });
-      each->memory->pending.insert(end);
-    }
   }
   return {std::move(running), std::move(used)};
 }
@@ -224,7 +203,7 @@ std::optional<array_view> upload(nb::handle object) {
   if (!src || src->side.swapped) {
     return std::nullopt;
   }
-  const detail::region& elements = src->side.elements;
+  const detail::owned_layout& elements = src->side.elements;
   array_view dst = new_array(detail::memory_kind::device, src->side.type, elements.extents, {});
   without_gil([&] {
     detail::copy({elements}, {dst.side.elements}, cudaStreamLegacy, completion::everything);
@@ -237,9 +216,9 @@ void upload_to(nb::handle object, std::uintptr_t address, int device, std::uintp
   if (!src) {
     throw nb::type_error("ferry: this array has no buffer");
   }
-  const detail::region& elements = src->side.elements;
+  const detail::owned_layout& elements = src->side.elements;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has addresses as integers
-  const detail::region dense = elements.dense_at(reinterpret_cast<std::byte*>(address));
+  const detail::owned_layout dense = elements.dense_at(reinterpret_cast<std::byte*>(address));
   without_gil([&] {
     const detail::device_scope scope(device);
     detail::copy({elements}, {dense}, stream_at(stream), completion::everything);

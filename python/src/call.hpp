@@ -1,6 +1,7 @@
 #pragma once
 
 #include "array_view.hpp"
+#include "engine/prerequisites.hpp"
 
 #include <ferry/error.hpp>
 #include <ferry/file.hpp>
@@ -69,6 +70,9 @@ class call {
   bool stream_named;
 
  private:
+  [[nodiscard]] detail::prerequisites prerequisites_of(
+      std::span<const array_view* const> arrays) const;
+
   /// Runs `work` without the GIL, after all the work that may be using `arrays`.
   void run(std::span<const array_view* const> arrays, const std::function<void()>& work) const;
 
@@ -77,11 +81,13 @@ class call {
   std::vector<std::pair<cudaStream_t, int>> followed_;
 };
 
-/// `to_device` for one buffer and no options, in as few steps as can be. None if it has no buffer.
+// A small `to_device` of one NumPy array takes almost twice as long the general way, and would be
+// slower than PyTorch's own upload. These two skip the package's steps, and end in the same `copy`.
+
+/// Uploads a buffer into a new array. None if the object has no buffer.
 [[nodiscard]] std::optional<array_view> upload(nb::handle object);
 
-/// The same for a buffer in native byte order, into row-major memory that was just allocated on
-/// `stream`.
+/// Uploads a buffer in native byte order into row-major memory that was just allocated on `stream`.
 void upload_to(nb::handle object, std::uintptr_t address, int device, std::uintptr_t stream);
 
 }  // namespace ferry::python

@@ -27,17 +27,17 @@ bool capturing() {
 void set_capture_probe(nb::object probe) { capture_probe = probe.release(); }
 
 void release_or_defer(array_memory* memory) noexcept {
-  std::unique_ptr<array_memory> doomed(memory);
-  if (!memory->bytes.release_marks_all_work() || detail::past_cleanup()) {
+  std::unique_ptr<array_memory> released(memory);
+  if (!memory->bytes.release_marks_all_work() || detail::cuda_unavailable()) {
     return;
   }
   with_gil([&] {
     if (capture_probe.is_valid() && capturing()) {
-      deferred->push_back(std::move(doomed));
+      deferred->push_back(std::move(released));
       any_deferred = true;
     }
   });
-  if (doomed != nullptr) {
+  if (released != nullptr) {
     release_deferred();
   }
 }
@@ -46,10 +46,10 @@ void release_deferred() noexcept {
   if (!any_deferred) {
     return;
   }
-  std::vector<std::unique_ptr<array_memory>> doomed;
+  std::vector<std::unique_ptr<array_memory>> released;
   with_gil([&] {
     if (!capturing()) {
-      doomed.swap(*deferred);
+      released.swap(*deferred);
       any_deferred = false;
     }
   });

@@ -36,7 +36,7 @@ struct versioned_owner {
   dltensor tensor;
 };
 
-nb::dlpack::dtype code_of(const detail::dtype_facts& facts) {
+nb::dlpack::dtype code_of(const detail::dtype_info& facts) {
   return {static_cast<std::uint8_t>(facts.dlpack),
           static_cast<std::uint8_t>(8 * facts.bytes / facts.lanes),
           static_cast<std::uint16_t>(facts.lanes)};
@@ -66,8 +66,8 @@ array_view consume(nb::handle capsule, Owner& owner) {
       stride = detail::wrapping_product(stride, known->bytes);
     }
   }
-  const detail::region elements =
-      region_at(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, known->type,
+  const detail::owned_layout elements =
+      layout_at(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, known->type,
                 extents(tensor.shape, tensor.shape + tensor.ndim), strides);
   PyCapsule_SetName(capsule.ptr(), Owner::used_name);
   return {.side = {elements, known->type}, .owner = nb::capsule(&owner, release<Owner>)};
@@ -83,7 +83,7 @@ struct exported_tensor {
 
 template <class Owner>
 nb::object wrap(Owner owner, const array_view& array, nb::dlpack::device where) {
-  const detail::region& elements = array.side.elements;
+  const detail::owned_layout& elements = array.side.elements;
   auto held = std::make_unique<exported_tensor<Owner>>(
       exported_tensor<Owner>{owner, array.memory, elements.extents, elements.strides});
   for (std::int64_t& stride : held->strides) {
@@ -92,7 +92,7 @@ nb::object wrap(Owner owner, const array_view& array, nb::dlpack::device where) 
   held->owner.tensor = {elements.data,
                         where,
                         static_cast<std::int32_t>(held->shape.size()),
-                        code_of(detail::facts_of(array.side.type)),
+                        code_of(detail::info_of_dtype(array.side.type)),
                         held->shape.data(),
                         held->strides.data(),
                         0};

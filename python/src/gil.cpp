@@ -1,6 +1,6 @@
 #include "gil.hpp"
 
-#include "system/checkpoint.hpp"
+#include "system/progress_hook.hpp"
 
 #include <cxxabi.h>
 #include <sys/syscall.h>
@@ -40,7 +40,7 @@ void or_sleep_at_exit(Call&& call) {
 
 void without_gil(const std::function<void()>& work) {
   thread_local const bool is_main_thread = syscall(SYS_gettid) == getpid();
-  std::optional<detail::checkpoint> signals;
+  std::optional<detail::progress_hook> signals;
   if (is_main_thread) {
     signals.emplace(check_signals);
   }

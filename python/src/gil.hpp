@@ -7,7 +7,8 @@
 
 namespace ferry::python {
 
-/// Runs `work` without the GIL. On the main thread, Ctrl-C stops it at its next checkpoint.
+/// Runs `work` without the GIL. On the main thread, Ctrl-C stops it when it next polls its progress
+/// hooks.
 void without_gil(const std::function<void()>& work);
 
 /// Runs `work` with the GIL, from any thread. Once Python is ending, it does nothing.

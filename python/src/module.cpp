@@ -1,4 +1,5 @@
 // The private module ferry._core. _core.pyi describes it, and the package checks its arguments.
+#include "backend/handles.hpp"
 #include "call.hpp"
 #include "deferred_release.hpp"
 #include "dlpack.hpp"
@@ -74,7 +75,7 @@ void bind_view(nb::module_& core) {
             const dtype type = dtype_named(name);
             // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has addresses as integers
             auto* data = reinterpret_cast<void*>(address);
-            return array_view{{region_at(data, type, shape, strides), type},
+            return array_view{{layout_at(data, type, shape, strides), type},
                               read_only,
                               nullptr,
                               std::move(owner)};
@@ -92,8 +93,14 @@ void bind_view(nb::module_& core) {
       .def("part",
            [](array_view whole, std::ptrdiff_t offset, const extents& shape,
               const extents& strides) {
-             whole.side.elements =
-                 region_at(whole.side.elements.data + offset, whole.side.type, shape, strides);
+             detail::typed_array& part = whole.side;
+             if (part.stored.file == nullptr) {
+               part.elements = layout_at(part.elements.data + offset, part.type, shape, strides);
+             } else {
+               part.stored.offset += static_cast<std::uint64_t>(offset);
+               part.elements.extents = shape;
+               part.elements.strides = strides;
+             }
              return whole;
            })
       .def_prop_ro("address",
@@ -111,7 +118,8 @@ void bind_view(nb::module_& core) {
                      return self.memory ? std::optional(self.memory->kind) : std::nullopt;
                    })
       .def_prop_ro("device", device_of)
-      .def_prop_ro("in_file", [](const array_view& self) { return self.side.store != nullptr; })
+      .def_prop_ro("in_file",
+                   [](const array_view& self) { return self.side.stored.file != nullptr; })
       .def_prop_ro("swapped", [](const array_view& self) { return self.side.swapped; })
       .def_rw("read_only", &array_view::read_only)
       .def("request_huge_pages",
@@ -121,6 +129,22 @@ void bind_view(nb::module_& core) {
            })
       .def("hand_out", hand_out, "stream"_a.none())
       .def("capsule", capsule_of);
+}
+
+void bind_conversions(nb::module_& core) {
+  core.def("can_convert", [](std::string_view from, std::string_view to) {
+    return detail::conversion{dtype_named(from), dtype_named(to)}.is_possible();
+  });
+  core.def("converted", [](std::string_view from, std::string_view to, bool one_of_many) {
+    try {
+      if (!one_of_many) {
+        detail::conversion{dtype_named(from), dtype_named(to)}.require_possible();
+      }
+      return name_of(detail::type_among_several(dtype_named(from), dtype_named(to)));
+    } catch (const invalid_argument& refusal) {
+      throw nb::type_error(refusal.what());
+    }
+  });
 }
 
 void bind_calls(nb::module_& core) {
@@ -155,7 +179,7 @@ void bind_calls(nb::module_& core) {
     without_gil([&] { contents = detail::read_contents(path, variant); });
     nb::dict arrays;
     for (const detail::stored_array& each : contents.arrays) {
-      arrays[nb::cast(each.info.name)] = array_view{each.side(), true};
+      arrays[nb::cast(each.info.name)] = array_view{each.as_source(), true};
     }
     return nb::make_tuple(arrays, contents.named ? nb::cast(contents.metadata) : nb::none());
   });
@@ -175,8 +199,7 @@ void bind_devices(nb::module_& core) {
   nb::class_<mark>(core, "Mark")
       .def("__init__",
            [](mark* self, std::uintptr_t stream, int device) {
-             const detail::device_scope scope(device);
-             new (self) mark{detail::mark_end_of(stream_at(stream))};
+             new (self) mark{detail::record_event(stream_at(stream), device)};
            })
       .def("wait", [](const mark& self) {
         without_gil([&] { detail::active_backend().synchronize(self.event->get()); });
@@ -216,6 +239,7 @@ NB_MODULE(_core, core) {
       fmt::format("{}.{}.{}", FERRY_VERSION_MAJOR, FERRY_VERSION_MINOR, FERRY_VERSION_PATCH);
   core.def("require_dtype",
            [](std::string_view name) { return name_of(ferry::python::dtype_named(name)); });
+  ferry::python::bind_conversions(core);
   ferry::python::bind_view(core);
   ferry::python::bind_calls(core);
   ferry::python::bind_devices(core);

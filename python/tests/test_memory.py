@@ -14,6 +14,7 @@ GIB = 1 << 30
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_large_array_goes_back_to_the_driver_when_it_is_deleted(shared):
+    ferry.trim()
     array = ferry.empty(3 * GIB, "uint8")
     if shared:
         array.__dlpack__()

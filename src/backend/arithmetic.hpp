@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/shape.hpp"
+#include "plan/loop_nest.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/detail/number_type.hpp>
@@ -21,8 +21,8 @@ struct addition {
   std::byte* c;
   /// The same loops twice. In the first, `a` is the source side and `b` the destination side; in
   /// the second, `c` is both.
-  shape inputs;
-  shape output;
+  loop_nest inputs;
+  loop_nest output;
 };
 
 /// Strides are in elements.

@@ -4,15 +4,16 @@
 #include "backend/host/host_backend.hpp"
 #include "system/process.hpp"
 
+#include <ferry/device.hpp>
 #include <ferry/error.hpp>
 
 #include <atomic>
 
-namespace ferry::detail {
+namespace ferry {
+namespace detail {
 namespace {
 
 std::atomic<bool> may_fall_back = false;
-std::atomic<bool> started = false;
 
 backend* create() {
   const std::optional<backend_kind> asked = current_settings().backend;
@@ -32,23 +33,28 @@ backend* create() {
 }  // namespace
 
 backend& active_backend() {
-  if (in_forked_child()) {
-    throw error(
-        "ferry: this process was forked after ferry started, and CUDA does not survive a fork; "
-        "start the child with exec or spawn, or fork first");
-  }
+  require_not_forked();
   // Never destroyed: no CUDA call may come from a static destructor.
   static backend* const active = [] {
     backend* created = create();
     watch_process();
-    started = true;
     return created;
   }();
   return *active;
 }
 
-bool backend_started() noexcept { return started; }
-
 void allow_host_fallback() noexcept { may_fall_back = true; }
 
-}  // namespace ferry::detail
+}  // namespace detail
+
+int device_count() {
+  try {
+    return detail::active_backend().device_count();
+  } catch (const no_device&) {
+    return 0;
+  }
+}
+
+device_id current_device() { return device_id(detail::active_backend().current_device()); }
+
+}  // namespace ferry

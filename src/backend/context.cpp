@@ -2,25 +2,22 @@
 
 #include "system/process.hpp"
 
-#include <ferry/device.hpp>
 #include <ferry/error.hpp>
 
 #include <fmt/format.h>
 
-namespace ferry {
-namespace detail {
+namespace ferry::detail {
 
-void require_device(int device) {
-  const int count = active_backend().device_count();
+void require_device(int device, const dma_backend& gpu) {
+  const int count = gpu.device_count();
   if (device < 0 || device >= count) {
     throw invalid_argument(fmt::format(
         "ferry: device {} does not exist; this process sees {}, numbered from 0", device, count));
   }
 }
 
-device_scope::device_scope(int device) {
-  require_device(device);
-  backend& gpu = active_backend();
+device_scope::device_scope(int device, dma_backend& gpu) : gpu_(gpu) {
+  require_device(device, gpu);
   if (const int before = gpu.current_device(); before != device) {
     gpu.set_device(device);
     restore_ = before;
@@ -29,46 +26,37 @@ device_scope::device_scope(int device) {
 
 device_scope::~device_scope() {
   if (restore_ >= 0) {
-    attempt_twice([this] { active_backend().set_device(restore_); });
+    ignore_errors_and_retry([this] { gpu_.set_device(restore_); });
   }
 }
 
-context context::current() {
-  backend& gpu = active_backend();
+context context::current(dma_backend& gpu) {
   const int device = gpu.current_device();
   std::uint64_t id = gpu.context_id(device);
   if (id == 0) {
     gpu.set_device(device);
     id = gpu.context_id(device);
   }
-  return {device, id};
+  return {gpu, device, id};
 }
 
-std::vector<context> context::all_started() {
-  backend& gpu = active_backend();
+std::vector<context> context::all_started(dma_backend& gpu) {
   std::vector<context> started;
   for (int device = 0; device < gpu.device_count(); ++device) {
     if (const std::uint64_t id = gpu.context_id(device); id != 0) {
-      started.push_back({device, id});
+      started.push_back({gpu, device, id});
     }
   }
   return started;
 }
 
-bool context::exists() const { return id_ != 0 && active_backend().context_id(device_) == id_; }
-
-bool context::alive() const noexcept { return !past_cleanup() && exists(); }
-
-}  // namespace detail
-
-int device_count() {
-  try {
-    return detail::active_backend().device_count();
-  } catch (const no_device&) {
-    return 0;
-  }
+bool context::exists() const {
+  require_not_forked();
+  return id_ != 0 && gpu_->context_id(device_) == id_;
 }
 
-device_id current_device() { return device_id(detail::active_backend().current_device()); }
+bool context::alive() const noexcept {
+  return !cuda_unavailable() && id_ != 0 && gpu_->context_id(device_) == id_;
+}
 
-}  // namespace ferry
+}  // namespace ferry::detail

@@ -9,25 +9,26 @@
 namespace ferry::detail {
 
 /// @throws invalid_argument unless the device exists.
-void require_device(int device);
+void require_device(int device, const dma_backend& gpu = active_backend());
 
 /// Makes a device current, and restores the one before.
 class device_scope {
  public:
   /// @throws invalid_argument unless the device exists.
-  explicit device_scope(int device);
+  explicit device_scope(int device, dma_backend& gpu = active_backend());
   device_scope(const device_scope&) = delete;
   device_scope& operator=(const device_scope&) = delete;
   ~device_scope();
 
  private:
+  dma_backend& gpu_;
   int restore_ = -1;
 };
 
-/// Runs cleanup where a failure has no one to go to. A CUDA fault is sticky, so the next call
-/// reports it anyway.
+/// Runs cleanup whose failure there is no way to report, and returns whether it succeeded. A fault
+/// on the GPU is sticky, so the next call reports that anyway.
 template <class Cleanup>
-bool attempt(Cleanup&& cleanup) noexcept {
+bool ignore_errors(Cleanup&& cleanup) noexcept {
   try {
     cleanup();
     return true;
@@ -36,48 +37,51 @@ bool attempt(Cleanup&& cleanup) noexcept {
   }
 }
 
-/// The same for cleanup that is too costly to lose. It must have its effect in its last step.
+/// The same with a second try, for cleanup that is too costly to lose. Only its last step may have
+/// an effect, since the others can run twice.
 template <class Cleanup>
-bool attempt_twice(const Cleanup& cleanup) noexcept {
-  return attempt(cleanup) || attempt(cleanup);
+bool ignore_errors_and_retry(const Cleanup& cleanup) noexcept {
+  return ignore_errors(cleanup) || ignore_errors(cleanup);
 }
 
-/// One life of a device, which `cudaDeviceReset` ends. What was made in an earlier life is gone,
-/// and its handle may by now be someone else's.
+/// A device's CUDA context, which `cudaDeviceReset` ends. What was made in an earlier context is
+/// gone, and its handle may by now name something else.
 class context {
  public:
   context() = default;
 
   /// That of the current device, which this starts if need be.
-  [[nodiscard]] static context current();
+  [[nodiscard]] static context current(dma_backend& gpu = active_backend());
 
   /// Those that have been started, by anyone in the process.
-  [[nodiscard]] static std::vector<context> all_started();
+  [[nodiscard]] static std::vector<context> all_started(dma_backend& gpu = active_backend());
 
   [[nodiscard]] int device() const noexcept { return device_; }
+  [[nodiscard]] dma_backend& gpu() const noexcept { return *gpu_; }
 
-  /// False after a reset. Waits must still be made during exit, so they ask this.
+  /// False after a reset. Waits ask this and not `alive`, since they must be made during exit too.
   [[nodiscard]] bool exists() const;
 
   /// Also false after a fork and during exit, when nothing is released.
   [[nodiscard]] bool alive() const noexcept;
 
-  /// Runs `release(backend)` on the device if the context is alive, and again if it throws, so it
-  /// must release in its last step. False if both tries failed.
+  /// If the context is alive, runs `release()` on its device as `ignore_errors_and_retry` does.
+  /// False if both tries failed.
   template <class Release>
-  bool clean_up(Release&& release) const noexcept {
+  bool release_if_alive(Release&& release) const noexcept {
     const auto on_device = [&] {
-      const device_scope scope(device_);
-      release(active_backend());
+      const device_scope scope(device_, *gpu_);
+      release();
     };
-    return !alive() || attempt_twice(on_device);
+    return !alive() || ignore_errors_and_retry(on_device);
   }
 
   friend bool operator==(const context&, const context&) = default;
 
  private:
-  context(int device, std::uint64_t id) : device_(device), id_(id) {}
+  context(dma_backend& gpu, int device, std::uint64_t id) : gpu_(&gpu), device_(device), id_(id) {}
 
+  dma_backend* gpu_ = nullptr;
   int device_ = -1;
   std::uint64_t id_ = 0;
 };

@@ -32,12 +32,12 @@ struct device_properties {
   /// The host and kernels may touch managed memory at once, and it can be prefetched.
   bool has_concurrent_managed_access = false;
 
-  std::ptrdiff_t most_pitch = 0;
+  std::ptrdiff_t max_pitch = 0;
   std::ptrdiff_t texture_alignment = 0;
   std::ptrdiff_t texture_pitch_alignment = 0;
   image_limits texture_limits{};
   image_limits surface_limits{};
-  std::ptrdiff_t most_linear_texels = 0;
+  std::ptrdiff_t max_linear_texels = 0;
   /// Rows, columns and pitch.
   std::array<std::ptrdiff_t, 3> pitched_texture_limits{};
 };

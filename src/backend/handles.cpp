@@ -61,15 +61,7 @@ cudaEvent_t handle_of(const event& marker) {
 
 }  // namespace
 
-std::unique_ptr<owned_event> mark_end_of(cudaStream_t stream) {
-  backend& gpu = active_backend();
-  const device_scope scope(gpu.device_of(stream));
-  auto end = std::make_unique<owned_event>();
-  gpu.record(end->get(), stream);
-  return end;
-}
-
-bool capture_in_sight() {
+bool any_capture_visible() {
   backend& gpu = active_backend();
   try {
     return gpu.is_capturing(cudaStreamLegacy) ||
@@ -84,7 +76,7 @@ bool capture_in_sight() {
   }
 }
 
-std::shared_ptr<owned_stream> share_stream(cudaStream_t stream) {
+std::shared_ptr<owned_stream> find_owned_stream(cudaStream_t stream) {
   return stream_directory::get().find(stream);
 }
 

@@ -15,15 +15,16 @@ class owned_handle : public resource {
   owned_handle(const owned_handle&) = delete;
   owned_handle& operator=(const owned_handle&) = delete;
   ~owned_handle() override {
-    home_.clean_up([this](backend& gpu) { gpu.destroy(handle_); });
+    home_.release_if_alive([this] { home_.gpu().destroy(handle_); });
   }
 
   [[nodiscard]] Handle get() const noexcept { return handle_; }
+  /// The context that it belongs to.
   [[nodiscard]] const context& home() const noexcept { return home_; }
 
  protected:
-  owned_handle(Handle (backend::*create)(bool), bool option)
-      : home_(context::current()), handle_((active_backend().*create)(option)) {}
+  owned_handle(dma_backend& gpu, Handle (dma_backend::*create)(bool), bool option)
+      : home_(context::current(gpu)), handle_((gpu.*create)(option)) {}
 
  private:
   context home_;
@@ -32,13 +33,15 @@ class owned_handle : public resource {
 
 class owned_stream : public owned_handle<cudaStream_t> {
  public:
-  /// An `urgent` stream's kernels get the next multiprocessor that frees up.
-  explicit owned_stream(bool urgent = false) : owned_handle(&backend::create_stream, urgent) {}
+  /// The kernels of a `high_priority` stream get the next multiprocessor that frees up.
+  explicit owned_stream(bool high_priority = false, dma_backend& gpu = active_backend())
+      : owned_handle(gpu, &dma_backend::create_stream, high_priority) {}
 };
 
 class owned_event : public owned_handle<cudaEvent_t> {
  public:
-  explicit owned_event(bool timed = false) : owned_handle(&backend::create_event, timed) {}
+  explicit owned_event(bool timed = false, dma_backend& gpu = active_backend())
+      : owned_handle(gpu, &dma_backend::create_event, timed) {}
 };
 
 [[nodiscard]] inline bool is_default_stream(cudaStream_t stream) noexcept {
@@ -46,13 +49,26 @@ class owned_event : public owned_handle<cudaEvent_t> {
 }
 
 /// An event at the end of the work now queued on `stream`, on whichever device that is.
-[[nodiscard]] std::unique_ptr<owned_event> mark_end_of(cudaStream_t stream);
+[[nodiscard]] inline std::unique_ptr<owned_event> record_event(cudaStream_t stream,
+                                                               backend& gpu = active_backend()) {
+  const device_scope scope(gpu.device_of(stream), gpu);
+  auto end = std::make_unique<owned_event>(false, gpu);
+  gpu.record(end->get(), stream);
+  return end;
+}
+
+/// The same, where a default stream's handle means that of `device`.
+[[nodiscard]] inline std::unique_ptr<owned_event> record_event(cudaStream_t stream, int device,
+                                                               backend& gpu = active_backend()) {
+  const device_scope scope(device, gpu);
+  return record_event(stream, gpu);
+}
 
 /// Whether a blocking stream of the current device or a `ferry::stream` is being captured, which
 /// waiting for or recording a whole device would spoil. CUDA hides the captures of other streams.
-[[nodiscard]] bool capture_in_sight();
+[[nodiscard]] bool any_capture_visible();
 
 /// Keeps a `ferry::stream` alive past its owner. Null for any other stream.
-[[nodiscard]] std::shared_ptr<owned_stream> share_stream(cudaStream_t stream);
+[[nodiscard]] std::shared_ptr<owned_stream> find_owned_stream(cudaStream_t stream);
 
 }  // namespace ferry::detail

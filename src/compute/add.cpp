@@ -1,5 +1,5 @@
-#include "compute/conveyor.hpp"
 #include "compute/operands.hpp"
+#include "compute/stream_pipeline.hpp"
 #include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
@@ -20,15 +20,16 @@ using triple = std::array<T, 3>;
 constexpr std::size_t output = 2;
 
 /// Folds the innermost axes into the run for as long as all three operands are dense.
-addition describe_sum(const triple<region>& parts, number_type type) {
+addition describe_sum(const triple<owned_layout>& parts, number_type type) {
   addition sum{type,
                parts[0].data,
                parts[1].data,
                parts[output].data,
-               shape_of(parts[0], parts[1]),
-               shape_of(parts[output])};
-  const auto continues_run = [](const shape& form) {
-    return form.axes().back().src_stride == form.run && form.axes().back().dst_stride == form.run;
+               loops_of(parts[0], parts[1]),
+               loops_of(parts[output])};
+  const auto continues_run = [](const loop_nest& loops) {
+    return loops.axes().back().src_stride == loops.run &&
+           loops.axes().back().dst_stride == loops.run;
   };
   while (sum.output.rank > 0 && continues_run(sum.inputs) && continues_run(sum.output)) {
     sum.inputs.run = sum.output.run *= sum.output.axes().back().extent;
@@ -40,19 +41,19 @@ addition describe_sum(const triple<region>& parts, number_type type) {
 /// Cuts equal shapes into boxes: one position of each outer axis, and some of the next.
 class chunker {
  public:
-  chunker(const region& shape, std::ptrdiff_t most_bytes)
+  chunker(const owned_layout& shape, std::ptrdiff_t max_bytes)
       : extents_(shape.extents), step_bytes_(shape.bytes() / extents_.front()) {
-    for (; step_bytes_ > most_bytes && axis_ + 1 < extents_.size();
+    for (; step_bytes_ > max_bytes && axis_ + 1 < extents_.size();
          step_bytes_ /= extents_[++axis_]) {
       outer_ *= extents_[axis_];
     }
-    steps_ = std::clamp(most_bytes / step_bytes_, std::ptrdiff_t{1}, extents_[axis_]);
+    steps_ = std::clamp(max_bytes / step_bytes_, std::ptrdiff_t{1}, extents_[axis_]);
   }
 
   [[nodiscard]] std::ptrdiff_t count() const { return outer_ * divide_up(extents_[axis_], steps_); }
   [[nodiscard]] std::ptrdiff_t bytes() const { return steps_ * step_bytes_; }
 
-  [[nodiscard]] region cut(region whole, std::ptrdiff_t index) const {
+  [[nodiscard]] owned_layout cut(owned_layout whole, std::ptrdiff_t index) const {
     const std::ptrdiff_t per_line = divide_up(extents_[axis_], steps_);
     const std::ptrdiff_t first = index % per_line * steps_;
     whole = whole.sliced(axis_, first, std::min(steps_, extents_[axis_] - first));
@@ -86,36 +87,36 @@ void add_streamed(const triple<compute_operand>& operands,
   const auto allowed =
       std::min(ideal, device_memory_allowance(std::nullopt, ideal * buffer_count) / buffer_count);
   const chunker chunks(operands[output].memory, round_up<std::ptrdiff_t>(allowed, 4 * kib));
-  conveyor line;
+  stream_pipeline streams;
   for (std::size_t index = 0; index < operands.size(); ++index) {
     for (slot& each :
          std::span(slots).first(std::min(slots.size(), static_cast<std::size_t>(chunks.count())))) {
       each.buffers.at(index) =
-          operands.at(index).usable_on(device) ? nullptr : line.buffer(chunks.bytes());
+          operands.at(index).usable_on(device) ? nullptr : streams.buffer(chunks.bytes());
     }
   }
   for (std::ptrdiff_t number = 0; number < chunks.count(); ++number) {
     slot& held = slots.at(static_cast<std::size_t>(number) % slots.size());
-    const triple<region> parts{chunks.cut(operands[0].memory, number),
-                               chunks.cut(operands[1].memory, number),
-                               chunks.cut(operands[output].memory, number)};
-    triple<region> on_device = parts;
+    const triple<owned_layout> parts{chunks.cut(operands[0].memory, number),
+                                     chunks.cut(operands[1].memory, number),
+                                     chunks.cut(operands[output].memory, number)};
+    triple<owned_layout> on_device = parts;
     for (std::size_t index = 0; index < parts.size(); ++index) {
       if (std::byte* buffer = held.buffers.at(index)) {
         on_device.at(index) = parts.at(index).dense_at(buffer);
         if (index != output) {
-          line.upload({parts.at(index), on_device.at(index)}, held.computed);
+          streams.upload({parts.at(index), on_device.at(index)}, held.computed);
         }
       }
     }
-    line.wait_for_downloads(held.download);
-    active_backend().add(describe_sum(on_device, type), line.after_uploads());
-    line.after_compute(held.computed);
+    streams.wait_for_downloads(held.download);
+    active_backend().add(describe_sum(on_device, type), streams.after_uploads());
+    streams.after_compute(held.computed);
     if (held.buffers[output] != nullptr) {
-      held.download = line.download({{on_device[output], parts[output]}});
+      held.download = streams.download({{on_device[output], parts[output]}});
     }
   }
-  line.finish();
+  streams.finish();
 }
 
 }  // namespace
@@ -138,13 +139,13 @@ void add(const layout& a, const layout& b, const layout& c, number_type type, cu
     require_apart(operands[output].memory, operands.at(input).memory, true, "add",
                   "it may be the very same view as an input, or else needs its own memory");
   }
-  operation call(stream, until);
+  stream_order call(stream, until);
   const int device = choose_device(
       std::array<const compute_operand*, 3>{&operands[output], operands.data(), &operands[1]},
       stream);
   std::vector<const compute_operand*> streamed;
   for (const compute_operand& each : operands) {
-    call.involve(each.where);
+    call.use(each.where);
     if (!each.usable_on(device)) {
       streamed.push_back(&each);
     }
@@ -167,8 +168,8 @@ void add(const layout& a, const layout& b, const layout& c, number_type type, cu
     });
     return;
   }
-  call.refuse_capture("an addition whose operands are not all on one GPU");
-  call.drain();
+  call.require_no_capture("an addition whose operands are not all on one GPU");
+  call.wait_for_earlier_work();
   const device_scope scope(device);
   add_streamed(operands, streamed, type, device);
 }

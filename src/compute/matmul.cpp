@@ -1,6 +1,6 @@
-#include "compute/conveyor.hpp"
 #include "compute/matmul_tiles.hpp"
 #include "compute/operands.hpp"
+#include "compute/stream_pipeline.hpp"
 #include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
@@ -22,7 +22,7 @@ struct index_range {
   std::ptrdiff_t count;
 };
 
-region block_of(const region& matrix, index_range rows, index_range columns) {
+owned_layout block_of(const owned_layout& matrix, index_range rows, index_range columns) {
   return matrix.sliced(0, rows.first, rows.count).sliced(1, columns.first, columns.count);
 }
 
@@ -30,9 +30,9 @@ struct multiplier {
   number_type type;
   matmul_kernel kernel;
 
-  void operator()(const region& a, const region& b, const region& c, bool accumulate,
-                  cudaStream_t stream) const {
-    const auto ref = [](const region& matrix) {
+  void operator()(const owned_layout& a, const owned_layout& b, const owned_layout& c,
+                  bool accumulate, cudaStream_t stream) const {
+    const auto ref = [](const owned_layout& matrix) {
       return matrix_ref{matrix.data, matrix.strides[0] / matrix.element_bytes,
                         matrix.strides[1] / matrix.element_bytes};
     };
@@ -44,7 +44,7 @@ struct multiplier {
 
 class streamed_matmul {
  public:
-  streamed_matmul(const region& a, const region& b, const region& c,
+  streamed_matmul(const owned_layout& a, const owned_layout& b, const owned_layout& c,
                   const streamed_product& product, const matmul_tiles& tiles, multiplier multiply)
       : a_(a),
         b_(b),
@@ -55,7 +55,7 @@ class streamed_matmul {
         panel_slots_(tiles.panel_buffers(product)),
         tile_slots_(tiles.tile_buffers(product)) {
     const auto buffer = [&](bool streamed, std::ptrdiff_t elements) {
-      return streamed ? line_.buffer(elements * product.element_bytes) : nullptr;
+      return streamed ? streams_.buffer(elements * product.element_bytes) : nullptr;
     };
     for (panel_slot& each : panel_slots_) {
       each.a.data = buffer(product.streams_a, tiles.rows * tiles.depth);
@@ -73,7 +73,7 @@ class streamed_matmul {
                      {column, std::min(tiles_.columns, product_.n - column)});
       }
     }
-    line_.finish();
+    streams_.finish();
   }
 
  private:
@@ -81,7 +81,7 @@ class streamed_matmul {
     /// Null if the operand is used where it is.
     std::byte* data = nullptr;
     /// A small operand is the same panel for every tile, and is uploaded only once.
-    std::optional<region> holds;
+    std::optional<owned_layout> holds;
   };
   struct panel_slot {
     panel_buffer a;
@@ -93,14 +93,15 @@ class streamed_matmul {
     std::size_t download = 0;
   };
 
-  region on_device(const region& panel, panel_buffer& buffer, const owned_event& last_reader) {
+  owned_layout on_device(const owned_layout& panel, panel_buffer& buffer,
+                         const owned_event& last_reader) {
     if (buffer.data == nullptr) {
       return panel;
     }
-    region copy = panel.mirrored_at(buffer.data);
+    owned_layout copy = panel.dense_in_same_order_at(buffer.data);
     if (!buffer.holds || buffer.holds->data != panel.data ||
         buffer.holds->extents != panel.extents) {
-      line_.upload({panel, copy}, last_reader);
+      streams_.upload({panel, copy}, last_reader);
       buffer.holds = panel;
     }
     return copy;
@@ -108,27 +109,29 @@ class streamed_matmul {
 
   void compute_tile(index_range rows, index_range columns) {
     tile_slot& held = tile_slots_[tiles_done_ % tile_slots_.size()];
-    const region target = block_of(c_, rows, columns);
-    const region sums = held.data == nullptr ? target : target.mirrored_at(held.data);
+    const owned_layout target = block_of(c_, rows, columns);
+    const owned_layout sums =
+        held.data == nullptr ? target : target.dense_in_same_order_at(held.data);
     index_range inner{0, 0};
     for (const std::ptrdiff_t depth : tiles_.panels(product_, tiles_done_++ == 0)) {
       inner = {inner.first + inner.count, depth};
       panel_slot& slot = panel_slots_[panels_done_++ % panel_slots_.size()];
-      const region left = on_device(block_of(a_, rows, inner), slot.a, slot.computed);
-      const region right = on_device(block_of(b_, inner, columns), slot.b, slot.computed);
-      line_.wait_for_downloads(held.download);
+      const owned_layout left = on_device(block_of(a_, rows, inner), slot.a, slot.computed);
+      const owned_layout right = on_device(block_of(b_, inner, columns), slot.b, slot.computed);
+      streams_.wait_for_downloads(held.download);
       if (held.data != nullptr && inner.first + depth == product_.k) {
         held.download = finish_in_strips(left, right, sums, target, inner.first > 0);
       } else {
-        multiply_(left, right, sums, inner.first > 0, line_.after_uploads());
+        multiply_(left, right, sums, inner.first > 0, streams_.after_uploads());
       }
-      line_.after_compute(slot.computed);
+      streams_.after_compute(slot.computed);
     }
   }
 
   /// Each strip of the tile is downloaded while the next one is finished.
-  std::size_t finish_in_strips(const region& left, const region& right, const region& sums,
-                               const region& target, bool accumulate) {
+  std::size_t finish_in_strips(const owned_layout& left, const owned_layout& right,
+                               const owned_layout& sums, const owned_layout& target,
+                               bool accumulate) {
     constexpr std::ptrdiff_t shortest_strip_bytes = 32 * mib;
     constexpr std::ptrdiff_t kernel_tile = 256;
     const std::size_t axis = target.memory_order().front();
@@ -138,19 +141,19 @@ class streamed_matmul {
     const std::ptrdiff_t step = round_up(divide_up(extent, strips), kernel_tile);
     std::size_t download = 0;
     for (std::ptrdiff_t first = 0; first < extent; first += step) {
-      const auto strip = [&](const region& matrix) {
+      const auto strip = [&](const owned_layout& matrix) {
         return matrix.sliced(axis, first, std::min(step, extent - first));
       };
       multiply_(axis == 0 ? strip(left) : left, axis == 0 ? right : strip(right), strip(sums),
-                accumulate, line_.after_uploads());
-      download = line_.download({{strip(sums), strip(target)}});
+                accumulate, streams_.after_uploads());
+      download = streams_.download({{strip(sums), strip(target)}});
     }
     return download;
   }
 
-  const region& a_;
-  const region& b_;
-  const region& c_;
+  const owned_layout& a_;
+  const owned_layout& b_;
+  const owned_layout& c_;
   streamed_product product_;
   matmul_tiles tiles_;
   multiplier multiply_;
@@ -158,7 +161,7 @@ class streamed_matmul {
   std::vector<tile_slot> tile_slots_;
   std::size_t panels_done_ = 0;
   std::size_t tiles_done_ = 0;
-  conveyor line_;
+  stream_pipeline streams_;
 };
 
 }  // namespace
@@ -182,11 +185,11 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
     fill(c, &zero, stream, until);
     return;
   }
-  operation call(stream, until);
+  stream_order order(stream, until);
   const std::array all{&result, &left, &right};
   const int device = choose_device(all, stream);
   for (const compute_operand* each : all) {
-    call.involve(each->where);
+    order.use(each->where);
   }
   const multiplier multiply{type, options.kernel};
   const streamed_product product{c.extents[0],
@@ -197,12 +200,12 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
                                  !right.usable_on(device),
                                  !result.usable_on(device)};
   if (!product.streams_a && !product.streams_b && !product.streams_c) {
-    call.run_kernel(device, [&](cudaStream_t queue) {
+    order.run_kernel(device, [&](cudaStream_t queue) {
       multiply(left.memory, right.memory, result.memory, false, queue);
     });
     return;
   }
-  call.refuse_capture("a product whose operands are not all on one GPU");
+  order.require_no_capture("a product whose operands are not all on one GPU");
   const device_scope scope(device);
   const matmul_tiles ideal = matmul_tiles::ideal(product);
   const std::ptrdiff_t allowed =
@@ -212,7 +215,7 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
     refuse_allowance("matmul", "the smallest tile", tiles.device_bytes(product), allowed,
                      options.device_memory_limit.has_value());
   }
-  call.drain();
+  order.wait_for_earlier_work();
   streamed_matmul(left.memory, right.memory, result.memory, product, tiles, multiply).run();
 }
 

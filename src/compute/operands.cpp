@@ -1,10 +1,10 @@
 #include "compute/operands.hpp"
 
-#include "engine/tuning.hpp"
-#include "memory/locator.hpp"
-#include "plan/clashes.hpp"
+#include "engine/active_tuning.hpp"
+#include "memory/locate.hpp"
 #include "plan/extents.hpp"
 #include "plan/overlap.hpp"
+#include "plan/overlap_check.hpp"
 
 #include <ferry/error.hpp>
 
@@ -16,7 +16,7 @@
 namespace ferry::detail {
 namespace {
 
-bool same_elements(const region& a, const region& b) {
+bool same_elements(const owned_layout& a, const owned_layout& b) {
   bool same = a.data == b.data && a.element_bytes == b.element_bytes && a.extents == b.extents;
   for (std::size_t axis = 0; same && axis < a.extents.size(); ++axis) {
     same = a.extents[axis] == 1 || a.strides[axis] == b.strides[axis];
@@ -33,7 +33,7 @@ compute_operand::compute_operand(const layout& given, side role, const char* nam
     return;
   }
   if (role == side::dst) {
-    require_distinct_destination(shape_of(given));
+    require_distinct_destination(loops_of(given));
   }
   where = locate(given, role, stream);
 }
@@ -55,7 +55,7 @@ int choose_device(std::span<const compute_operand* const> operands, cudaStream_t
   return active_backend().device_of(stream);
 }
 
-void require_apart(const region& output, const region& other, bool may_coincide,
+void require_apart(const owned_layout& output, const owned_layout& other, bool may_coincide,
                    std::string_view call, std::string_view advice) {
   if (may_coincide && same_elements(output, other)) {
     return;
@@ -104,7 +104,7 @@ std::ptrdiff_t ideal_chunk_bytes(std::span<const compute_operand* const> streame
   }
   // Nothing overlaps the first upload or the last download, which favours many chunks. A staged
   // copy reaches its speed only when it is long, which favours few.
-  const tuning& limits = current_tuning();
+  const tuning& limits = active_tuning();
   return std::clamp(staged ? total / 16 : total / 128, limits.smallest_chunk, limits.largest_chunk);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/operation.hpp"
-#include "plan/region.hpp"
+#include "engine/stream_order.hpp"
+#include "plan/owned_layout.hpp"
 
 #include <optional>
 #include <span>
@@ -17,8 +17,8 @@ struct compute_operand {
   /// Whether the kernels of `device` can use it where it is, at the speed of their own memory.
   [[nodiscard]] bool usable_on(int device) const noexcept;
 
-  region memory;
-  place where;
+  owned_layout memory;
+  memory_location where;
 };
 
 /// The GPU of the first operand that is on one, or else that of the stream.
@@ -27,7 +27,7 @@ struct compute_operand {
 
 /// @throws invalid_argument if `output` shares a byte with `other`, unless `may_coincide` and the
 ///         two are the very same elements.
-void require_apart(const region& output, const region& other, bool may_coincide,
+void require_apart(const owned_layout& output, const owned_layout& other, bool may_coincide,
                    std::string_view call, std::string_view advice);
 
 /// The user's limit, or else three quarters of the current device's free memory. Asking the

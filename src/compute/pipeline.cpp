@@ -1,5 +1,5 @@
-#include "compute/conveyor.hpp"
 #include "compute/operands.hpp"
+#include "compute/stream_pipeline.hpp"
 #include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
@@ -15,7 +15,7 @@ namespace ferry::detail {
 namespace {
 
 /// One chunk uploading, one computing and one downloading.
-constexpr std::ptrdiff_t most_slots = 3;
+constexpr std::ptrdiff_t max_slots = 3;
 
 class pipeline_run {
  public:
@@ -35,17 +35,17 @@ class pipeline_run {
   }
 
   std::ptrdiff_t run(const chunk_function& work, cudaStream_t stream) {
-    operation call(stream, completion::everything);
-    call.refuse_capture("a pipeline");
+    stream_order order(stream, completion::everything);
+    order.require_no_capture("a pipeline");
     if (total_ == 0) {
       return 0;
     }
     for (const compute_operand& each : operands_) {
-      call.involve(each.where);
+      order.use(each.where);
     }
-    const device_scope scope(call.gpu().device_of(stream));
+    const device_scope scope(order.gpu().device_of(stream));
     choose_chunks();
-    call.drain();
+    order.wait_for_earlier_work();
     return stream_chunks(work);
   }
 
@@ -64,7 +64,7 @@ class pipeline_run {
           fmt::format("ferry::pipeline: the halo is {}, and must be 0 or more", options_.halo));
     }
     for (std::size_t index = 0; index < operands_.size(); ++index) {
-      const region& memory = operands_[index].memory;
+      const owned_layout& memory = operands_[index].memory;
       if (memory.extents.front() != total_) {
         throw invalid_argument(fmt::format(
             "ferry::pipeline: {} {} has shape {}, but the first array has {} rows; every first "
@@ -94,7 +94,7 @@ class pipeline_run {
   }
 
   [[nodiscard]] std::ptrdiff_t slots_wanted() const {
-    return std::min(most_slots, divide_up(total_, rows_));
+    return std::min(max_slots, divide_up(total_, rows_));
   }
 
   void choose_chunks() {
@@ -137,49 +137,49 @@ class pipeline_run {
     return options_.progress(rows_in(chunks_done), total_);
   }
 
-  std::size_t send_chunk(std::ptrdiff_t offset, slot& held, conveyor& line,
+  std::size_t send_chunk(std::ptrdiff_t offset, slot& held, stream_pipeline& streams,
                          const chunk_function& work) const {
     chunk part{.offset = offset,
                .rows = std::min(rows_, total_ - offset),
                .halo_before = std::min(halo_, offset)};
     part.halo_after = std::min(halo_, total_ - offset - part.rows);
-    std::vector<conveyor::move> downloads;
+    std::vector<stream_pipeline::move> downloads;
     for (std::size_t index = 0; index < operands_.size(); ++index) {
-      const region& whole = operands_[index].memory;
+      const owned_layout& whole = operands_[index].memory;
       if (is_input(index)) {
-        const region rows = whole.sliced(0, offset - part.halo_before,
-                                         part.halo_before + part.rows + part.halo_after);
-        line.upload({rows, rows.dense_at(held.buffers[index])}, held.computed);
+        const owned_layout rows = whole.sliced(0, offset - part.halo_before,
+                                               part.halo_before + part.rows + part.halo_after);
+        streams.upload({rows, rows.dense_at(held.buffers[index])}, held.computed);
       } else {
-        const region rows = whole.sliced(0, offset, part.rows);
+        const owned_layout rows = whole.sliced(0, offset, part.rows);
         downloads.emplace_back(rows.dense_at(held.buffers[index]), rows);
       }
     }
-    line.wait_for_downloads(held.download);
-    part.stream = line.after_uploads();
+    streams.wait_for_downloads(held.download);
+    part.stream = streams.after_uploads();
     work(part, held.buffers);
-    line.after_compute(held.computed);
-    return held.download = line.download(std::move(downloads));
+    streams.after_compute(held.computed);
+    return held.download = streams.download(std::move(downloads));
   }
 
   std::ptrdiff_t stream_chunks(const chunk_function& work) {
     std::deque<slot> slots(static_cast<std::size_t>(slots_));
-    conveyor line;
+    stream_pipeline streams;
     for (slot& each : slots) {
       for (std::size_t index = 0; index < operands_.size(); ++index) {
-        each.buffers.push_back(line.buffer(buffer_bytes(index, rows_)));
+        each.buffers.push_back(streams.buffer(buffer_bytes(index, rows_)));
       }
     }
     std::size_t sent = 0;
     bool going = true;
     while (going && rows_in(sent) < total_) {
-      sent = send_chunk(rows_in(sent), slots[sent % slots.size()], line, work);
-      going = report(line.wait_for_downloads(0));
+      sent = send_chunk(rows_in(sent), slots[sent % slots.size()], streams, work);
+      going = report(streams.wait_for_downloads(0));
     }
     while (going && options_.progress && reported_ < sent) {
-      going = report(line.wait_for_downloads(reported_ + 1));
+      going = report(streams.wait_for_downloads(reported_ + 1));
     }
-    line.finish();
+    streams.finish();
     return rows_in(sent);
   }
 

@@ -1,7 +1,5 @@
 #include "engine/cpu_copy.hpp"
 
-#include "engine/tuning.hpp"
-#include "memory/workers.hpp"
 #include "system/pages.hpp"
 
 #include <algorithm>
@@ -110,7 +108,7 @@ void copy_piece(const piece& part, stores kind) noexcept {
   }
 }
 
-void host_memory_end::move(byte_range range, std::byte* wire, stores kind) const {
+void host_memory_packer::move(byte_range range, std::byte* packed, stores kind) const {
   // A short piece is held back until the next is known, so that copying it can prefetch that one.
   const vector_unit& unit = vector_units().front();
   piece held{};
@@ -119,7 +117,7 @@ void host_memory_end::move(byte_range range, std::byte* wire, stores kind) const
       unit.copy(held.src, held.dst, static_cast<std::size_t>(held.bytes), kind, ahead);
     }
   };
-  memory_.for_each_piece(range, wire, [&](const piece& part) {
+  map_.for_each_piece(range, packed, [&](const piece& part) {
     if (part.strided != nullptr || part.bytes > 4 * contiguous_prefetch) {
       copy_piece(part, kind);
       return;
@@ -131,64 +129,47 @@ void host_memory_end::move(byte_range range, std::byte* wire, stores kind) const
   copy_held(contiguous_prefetch);
 }
 
-void copy_with_workers(piece_range pieces, int device) {
-  leg reader(pieces, side::src, side::dst, true);
-  const std::ptrdiff_t bytes = reader.bytes();
-  if (bytes <= 2 * current_tuning().largest_task) {
-    for (const piece part : pieces) {
-      copy_piece(part, stores::cached);
-    }
-    return;
-  }
-  prefault_destinations(pieces, device);
-  move_with_workers(host_memory_end(std::move(reader)),
-                    host_memory_end({pieces, side::dst, side::dst, true}), bytes, device);
-}
-
-void move_with_workers(const host_end& reader, const host_end& writer, std::ptrdiff_t bytes,
-                       int device) {
-  const tuning& limits = current_tuning();
+void copy_on_workers(const host_packer& src, const host_packer& dst, std::ptrdiff_t bytes,
+                     worker_pool& workers, const tuning& limits) {
   const stores kind =
       bytes >= limits.smallest_streamed_destination ? stores::streaming : stores::cached;
-  worker_pool& workers = workers_for(device);
   const auto tasks = static_cast<std::size_t>(divide_up(bytes, limits.largest_task));
-  const int threads = std::min({workers.threads(), reader.most_threads(), writer.most_threads()});
+  const int threads = std::min({workers.threads(), src.max_threads(), dst.max_threads()});
   workers.for_each(tasks, threads, [&](std::size_t task) {
     const std::ptrdiff_t first = static_cast<std::ptrdiff_t>(task) * limits.largest_task;
     const byte_range range{first, std::min(limits.largest_task, bytes - first)};
-    if (writer.dense() != nullptr) {
-      reader.move(range, writer.dense() + first, kind);
-    } else if (reader.dense() != nullptr) {
-      writer.move(range, reader.dense() + first, kind);
+    if (dst.dense() != nullptr) {
+      src.move(range, dst.dense() + first, kind);
+    } else if (src.dense() != nullptr) {
+      dst.move(range, src.dense() + first, kind);
     } else {
-      const auto wire =
+      const auto packed =
           std::make_unique_for_overwrite<std::byte[]>(static_cast<std::size_t>(range.count));
-      reader.move(range, wire.get(), stores::cached);
-      writer.move(range, wire.get(), kind);
+      src.move(range, packed.get(), stores::cached);
+      dst.move(range, packed.get(), kind);
     }
     store_fence();
   });
 }
 
-void prefault_destinations(piece_range pieces, int device) {
-  const std::ptrdiff_t smallest = current_tuning().smallest_prefaulted;
-  if (const series* all = pieces.whole_series(); all != nullptr && all->bytes_each < smallest) {
-    return;
-  }
-  for (const piece part : pieces) {
-    const auto bytes = static_cast<std::size_t>(part.bytes);
-    if (part.bytes < smallest) {
+void prefault_destinations(const piece_list& pieces, worker_pool& workers, const tuning& limits) {
+  for (std::ptrdiff_t index = 0; index < pieces.size(); ++index) {
+    const footprint touched = pieces.at(index, side::dst);
+    if (touched.bytes() < limits.smallest_prefaulted) {
+      if (pieces.as_rows() != nullptr) {
+        return;
+      }
       continue;
     }
-    const reach touched = reach_of(part, side::dst);
-    std::byte* begin = part.dst + touched.low;
-    // The gaps of a sparse destination are not ours to give memory to.
-    if (touched.high - touched.low != part.bytes || !is_mostly_untouched(begin, bytes)) {
+    const auto bytes = static_cast<std::size_t>(touched.bytes());
+    std::byte* begin = address_at(touched.bounds().begin);
+    // Faulting in the gaps of a sparse destination would give the program memory it never asked
+    // for.
+    if (touched.bounds().size() != bytes || !is_mostly_untouched(begin, bytes)) {
       continue;
     }
     // Tasks end on huge-page boundaries: two threads that fault one huge page each clear their own.
     const std::size_t lead = reinterpret_cast<std::uintptr_t>(begin) % huge_page_bytes;
-    worker_pool& workers = workers_for(device);
     workers.for_each(divide_up(lead + bytes, huge_page_bytes), workers.threads(),
                      [&](std::size_t task) {
                        const std::size_t first = std::max(task * huge_page_bytes, lead) - lead;

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "engine/ends.hpp"
-#include "plan/leg.hpp"
+#include "engine/packer.hpp"
+#include "plan/tuning.hpp"
+#include "system/worker_pool.hpp"
 
 #include <utility>
 
@@ -10,28 +11,27 @@ namespace ferry::detail {
 /// Copies host memory on this thread. Streaming stores are left for the caller to fence.
 void copy_piece(const piece& part, stores kind) noexcept;
 
-/// Copies between host memories, with the workers next to `device`.
-void copy_with_workers(piece_range pieces, int device);
+/// Copies `bytes` from one host packer to another.
+void copy_on_workers(const host_packer& src, const host_packer& dst, std::ptrdiff_t bytes,
+                     worker_pool& workers, const tuning& limits);
 
-/// The same between any two host ends.
-void move_with_workers(const host_end& reader, const host_end& writer, std::ptrdiff_t bytes,
-                       int device);
-
-/// Faults in large destinations that were never touched, on the workers next to `device`.
-void prefault_destinations(piece_range pieces, int device);
+/// Faults in those destinations in host memory that are large and were never touched.
+void prefault_destinations(const piece_list& pieces, worker_pool& workers, const tuning& limits);
 
 /// Host memory in any shape.
-class host_memory_end final : public host_end {
+class host_memory_packer final : public host_packer {
  public:
-  explicit host_memory_end(leg memory) : memory_(std::move(memory)) {}
+  explicit host_memory_packer(pack_map map) : map_(std::move(map)) {}
 
-  [[nodiscard]] std::byte* dense() const noexcept override { return memory_.dense(); }
+  [[nodiscard]] std::byte* dense() const noexcept override {
+    return address_at(map_.dense().value_or(0));
+  }
   [[nodiscard]] bool chooses_stores() const noexcept override { return true; }
 
-  void move(byte_range range, std::byte* wire, stores kind) const override;
+  void move(byte_range range, std::byte* packed, stores kind) const override;
 
  private:
-  leg memory_;
+  pack_map map_;
 };
 
 }  // namespace ferry::detail

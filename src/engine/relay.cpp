@@ -1,47 +1,41 @@
-#include "engine/lane.hpp"
-#include "engine/staging.hpp"
-#include "engine/tuning.hpp"
+#include "engine/relay.hpp"
+
+#include "engine/stream_set.hpp"
 
 #include <algorithm>
 
 namespace ferry::detail {
-namespace {
 
-lane lane_on(int device) {
-  const device_scope scope(device);
-  return {};
-}
-
-}  // namespace
-
-void relay(const device_end& src, int src_device, const device_end& dst, int dst_device,
-           std::ptrdiff_t bytes) {
-  backend& gpu = active_backend();
-  const std::ptrdiff_t run = std::min(bytes, current_tuning().longest_run);
-  const auto run_bytes = static_cast<std::size_t>(run);
-  // The writer reads the reader's scratch, so it is destroyed, and waits, first.
-  lane reader = lane_on(src_device);
-  lane writer = lane_on(dst_device);
-  std::size_t turn = 0;
-  for (std::ptrdiff_t first = 0; first < bytes; first += run, ++turn) {
-    const byte_range range{first, std::min(run, bytes - first)};
-    std::byte* gathered = reader.scratch(turn, run_bytes);
-    std::byte* arrived = writer.scratch(turn, run_bytes);
+void run_relayed(const device_packer& src, const device_packer& dst, per_side<int> devices,
+                 std::ptrdiff_t bytes, backend& gpu, const tuning& limits) {
+  const auto streams_on = [&](int device) {
+    const device_scope scope(device, gpu);
+    return stream_set(gpu);
+  };
+  const std::ptrdiff_t step = std::min(bytes, limits.largest_dma);
+  // The writer reads the reader's scratch memory, so it must be destroyed first, which waits.
+  stream_set reader = streams_on(devices.src);
+  stream_set writer = streams_on(devices.dst);
+  std::size_t index = 0;
+  for (std::ptrdiff_t first = 0; first < bytes; first += step, ++index) {
+    const byte_range range{first, std::min(step, bytes - first)};
+    std::byte* packed = reader.scratch(index, static_cast<std::size_t>(step));
+    std::byte* arrived = writer.scratch(index, static_cast<std::size_t>(step));
     {
-      const device_scope scope(src_device);
-      if (turn >= lane::stream_count) {
-        gpu.wait(reader.stream(turn), writer.event(turn - lane::stream_count));
+      const device_scope scope(devices.src, gpu);
+      if (index >= stream_set::stream_count) {
+        gpu.wait(reader.stream(index), writer.event(index - stream_set::stream_count));
       }
-      src.enqueue(range, gathered, reader.stream(turn));
-      gpu.record(reader.event(turn), reader.stream(turn));
+      src.enqueue(range, packed, reader.stream(index));
+      gpu.record(reader.event(index), reader.stream(index));
     }
-    const device_scope scope(dst_device);
-    gpu.wait(writer.stream(turn), reader.event(turn));
-    gpu.copy_peer({gathered, arrived, range.count}, src_device, dst_device, writer.stream(turn));
-    dst.enqueue(range, arrived, writer.stream(turn));
-    gpu.record(writer.event(turn), writer.stream(turn));
+    const device_scope scope(devices.dst, gpu);
+    gpu.wait(writer.stream(index), reader.event(index));
+    gpu.copy_peer({packed, arrived, range.count}, devices.src, devices.dst, writer.stream(index));
+    dst.enqueue(range, arrived, writer.stream(index));
+    gpu.record(writer.event(index), writer.stream(index));
   }
-  for (std::size_t each = 0; each < lane::stream_count; ++each) {
+  for (std::size_t each = 0; each < stream_set::stream_count; ++each) {
     gpu.synchronize(writer.stream(each));
   }
 }

@@ -23,18 +23,18 @@ transfer& transfer::operator=(transfer&& other) noexcept {
 transfer::~transfer() { wait_quietly(); }
 
 bool transfer::done() const {
-  return end_ == nullptr || !end_->home().exists() || detail::active_backend().done(end_->get());
+  return end_ == nullptr || !end_->home().exists() || end_->home().gpu().done(end_->get());
 }
 
 void transfer::wait() const {
   if (end_ != nullptr && end_->home().exists()) {
-    detail::active_backend().synchronize(end_->get());
+    end_->home().gpu().synchronize(end_->get());
   }
 }
 
 void transfer::wait_quietly() const noexcept {
   if (end_ != nullptr && end_->home().alive()) {
-    detail::attempt([this] { wait(); });
+    detail::ignore_errors([this] { wait(); });
   }
 }
 

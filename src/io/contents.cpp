@@ -11,18 +11,18 @@
 
 namespace ferry::detail {
 
-region stored_array::elements() const {
+typed_array stored_array::as_source() const {
   std::vector<std::ptrdiff_t> extents = info.extents;
   if (column_major) {
     std::ranges::reverse(extents);
   }
-  region all = region::dense(unreal_address() + offset,
-                             static_cast<std::ptrdiff_t>(size_of(info.type)), extents);
+  owned_layout all =
+      owned_layout::dense(nullptr, static_cast<std::ptrdiff_t>(size_of(info.type)), extents);
   if (column_major) {
     std::ranges::reverse(all.extents);
     std::ranges::reverse(all.strides);
   }
-  return all;
+  return {all, info.type, swapped, {source, static_cast<std::uint64_t>(offset)}};
 }
 
 std::uint64_t stored_bytes(const input_file& source, const tensor_info& info,
@@ -40,10 +40,10 @@ std::uint64_t stored_bytes(const input_file& source, const tensor_info& info,
 }
 
 void require_header_size(const input_file& source, std::uint64_t bytes) {
-  if (bytes > most_header_bytes) {
+  if (bytes > max_header_bytes) {
     refuse_file(source.path(),
                 fmt::format("its header has {} bytes, past the limit of {} MB; the file is damaged",
-                            bytes, most_header_bytes / 1'000'000));
+                            bytes, max_header_bytes / 1'000'000));
   }
 }
 

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "engine/typed_batch.hpp"
 #include "io/input_file.hpp"
-#include "plan/region.hpp"
+#include "plan/description.hpp"
 
 #include <ferry/file.hpp>
 
@@ -13,9 +12,9 @@
 namespace ferry::detail {
 
 /// Limits on a header, far past what any real file needs.
-inline constexpr std::ptrdiff_t most_header_bytes = 100'000'000;
-inline constexpr std::size_t most_header_depth = 64;
-inline constexpr std::size_t most_stored_axes = 64;
+inline constexpr std::ptrdiff_t max_header_bytes = 100'000'000;
+inline constexpr std::size_t max_header_depth = 64;
+inline constexpr std::size_t max_stored_axes = 64;
 
 /// An array, and where its bytes are.
 struct stored_array {
@@ -25,9 +24,8 @@ struct stored_array {
   bool column_major = false;
   bool swapped = false;
 
-  /// Counted from `unreal_address()`.
-  [[nodiscard]] region elements() const;
-  [[nodiscard]] typed_side side() const { return {elements(), info.type, swapped, source}; }
+  /// The array as the source of a copy.
+  [[nodiscard]] typed_array as_source() const;
 };
 
 /// What the headers of a file, or of a model's files, say.
@@ -42,7 +40,7 @@ struct file_contents {
 [[nodiscard]] std::uint64_t stored_bytes(const input_file& source, const tensor_info& info,
                                          std::string_view what);
 
-/// Refuses a header of more than `most_header_bytes`.
+/// Refuses a header of more than `max_header_bytes`.
 void require_header_size(const input_file& source, std::uint64_t bytes);
 
 /// Text from a file, made short and printable enough for a message, in quotes.

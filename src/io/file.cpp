@@ -1,8 +1,8 @@
 // The public calls that read files.
 #include "backend/handles.hpp"
+#include "engine/copy.hpp"
 #include "io/formats.hpp"
 #include "memory/exported_memory.hpp"
-#include "plan/dtypes.hpp"
 #include "plan/extents.hpp"
 
 #include <ferry/error.hpp>
@@ -50,7 +50,7 @@ stored_form open_range(const std::filesystem::path& path, std::uint64_t offset, 
   const auto source = std::make_shared<const input_file>(path);
   source->require_size(offset, "the gap before the range");
   source->require_size(offset + bytes, "the range");
-  return {source, unreal_address() + offset, static_cast<std::ptrdiff_t>(element_bytes)};
+  return {{source, offset}, static_cast<std::ptrdiff_t>(element_bytes)};
 }
 
 }  // namespace detail
@@ -77,11 +77,10 @@ detail::stored_form file::describe(std::string_view name, dtype wanted, bool may
     detail::refuse_form(what, array.info.type, array.info.extents, wanted, extents.size());
   }
   detail::conversion{array.info.type, wanted}.require_possible();
-  const detail::region elements = array.elements();
-  std::ranges::copy(elements.extents, extents.begin());
-  std::ranges::copy(elements.strides, strides.begin());
-  return {array.source,    elements.data, elements.element_bytes,
-          array.info.type, wanted,        array.swapped};
+  const detail::typed_array source = array.as_source();
+  std::ranges::copy(source.elements.extents, extents.begin());
+  std::ranges::copy(source.elements.strides, strides.begin());
+  return {source.stored, source.elements.element_bytes, source.type, wanted, source.swapped};
 }
 
 tensor::tensor(dtype type, std::vector<std::ptrdiff_t> extents, device_id device)
@@ -93,7 +92,7 @@ tensor::tensor(dtype type, std::vector<std::ptrdiff_t> extents, device_id device
   const auto memory = std::make_shared<detail::exported_memory>(
       scope ? detail::memory_kind::device : detail::memory_kind::pageable,
       detail::bytes_of(extents_, size_of(type)));
-  memory->expose();
+  memory->lend();
   data_ = {memory, memory->data()};
 }
 
@@ -115,19 +114,17 @@ tensor_map load(const std::filesystem::path& path, const load_options& options) 
   }
   const device_id device = options.device ? *options.device : current_device();
   tensor_map loaded;
-  detail::typed_batch all;
+  detail::copy_description all;
   for (const detail::stored_array& each : contents.arrays) {
-    const dtype type = detail::is_convertible_float(each.info.type)
-                           ? options.float_type.value_or(each.info.type)
-                           : each.info.type;
+    const dtype type = detail::type_among_several(each.info.type, options.float_type);
     tensor& made =
         loaded.try_emplace(each.info.name, type, each.info.extents, device).first->second;
-    all.add(each.side(), detail::dense_side(made.data(), type, made.extents()));
+    all.add(each.as_source(), detail::dense_array(made.data(), type, made.extents()));
   }
   // Nothing can be using new memory yet, so this need not wait for the caller's streams.
   const detail::device_scope scope((device == cpu ? current_device() : device).get());
   const detail::owned_stream own;
-  all.run(own.get(), detail::completion::everything, options.progress);
+  detail::copy(all, own.get(), detail::completion::everything, options.progress);
   return loaded;
 }
 

@@ -1,7 +1,6 @@
 #include "io/input_file.hpp"
 
 #include "engine/cpu_copy.hpp"
-#include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
 #include <ferry/error.hpp>
@@ -27,10 +26,10 @@ struct close_axes {
   std::ptrdiff_t turn_bytes;
 };
 
-close_axes find_close_axes(const shape& form) {
-  close_axes found{form.axes().size(), form.run};
-  for (std::ptrdiff_t span = form.run; found.first > 0;) {
-    const axis& outer = form.axes()[found.first - 1];
+close_axes find_close_axes(const loop_nest& loops) {
+  close_axes found{loops.axes().size(), loops.run};
+  for (std::ptrdiff_t span = loops.run; found.first > 0;) {
+    const axis& outer = loops.axes()[found.first - 1];
     if (span > scratch_bytes || outer.src_stride <= 0 ||
         outer.src_stride - span > widest_gap_to_read) {
       break;
@@ -43,61 +42,68 @@ close_axes find_close_axes(const shape& form) {
 
 }  // namespace
 
-class input_file::reading_end final : public host_end {
+class input_file::reading_packer final : public host_packer {
  public:
-  reading_end(const input_file& source, leg positions)
-      : source_(source), positions_(std::move(positions)) {}
+  reading_packer(const input_file& source, pack_map map) : source_(source), map_(std::move(map)) {}
 
-  void move(byte_range range, std::byte* wire, stores /*kind*/) const override {
+  void move(byte_range range, std::byte* packed, stores kind) const override {
     // Threads that make many short reads through one descriptor fight over its use count.
     descriptor own;
-    positions_.for_each_piece(range, wire, [&](const piece& part) {
-      constexpr std::ptrdiff_t most_shared_reads = 16;
-      if (!own && part.strided != nullptr && part.strided->runs() > most_shared_reads) {
-        own = descriptor(::open(source_.file_.path().c_str(), O_RDONLY | O_CLOEXEC));
-      }
-      read_piece((own ? own : source_.file_).get(), part);
-    });
+    map_.for_each_part(
+        range, packed, [&](position start, std::byte* into, auto bytes, auto* loops) {
+          constexpr std::ptrdiff_t max_shared_reads = 16;
+          if (!own && loops != nullptr && loops->runs() > max_shared_reads) {
+            own = descriptor(::open(source_.file_.path().c_str(), O_RDONLY | O_CLOEXEC));
+          }
+          const int from = (own ? own : source_.file_).get();
+          const auto offset = static_cast<std::ptrdiff_t>(start);
+          loops == nullptr ? source_.read(from, offset, into, bytes)
+                           : read_strided(from, offset, into, *loops);
+        });
+    if (kind == stores::demoted && chooses_stores()) {
+      demote(packed, static_cast<std::size_t>(range.count));
+    }
+  }
+
+  [[nodiscard]] bool chooses_stores() const noexcept override {
+    static const bool on = std::getenv("TRY_DEMOTE") != nullptr;
+    return on;
   }
 
  private:
-  void read_piece(int from, const piece& part) const {
-    const std::ptrdiff_t origin = part.src - unreal_address();
-    if (part.strided == nullptr) {
-      source_.read(from, origin, part.dst, part.bytes);
-      return;
-    }
-    const std::span<const axis> axes = part.strided->axes();
-    const close_axes close = find_close_axes(*part.strided);
-    shape within{.run = part.strided->run};
+  void read_strided(int from, std::ptrdiff_t origin, std::byte* into,
+                    const loop_nest& loops) const {
+    const std::span<const axis> axes = loops.axes();
+    const close_axes close = find_close_axes(loops);
+    loop_nest within{.run = loops.run};
     for (const axis& each : axes.subspan(close.first)) {
       within.push(each);
     }
     for_each_offset(axes.first(close.first), [&](std::ptrdiff_t offset, std::ptrdiff_t to) {
       if (within.rank == 0) {
-        source_.read(from, origin + offset, part.dst + to, within.run);
+        source_.read(from, origin + offset, into + to, within.run);
       } else {
-        read_with_gaps(from, origin + offset, part.dst + to, within, close.turn_bytes);
+        read_with_gaps(from, origin + offset, into + to, within, close.turn_bytes);
       }
     });
   }
 
-  void read_with_gaps(int from, std::ptrdiff_t offset, std::byte* into, shape form,
+  void read_with_gaps(int from, std::ptrdiff_t offset, std::byte* into, loop_nest loops,
                       std::ptrdiff_t turn_bytes) const {
     alignas(64) std::byte scratch[scratch_bytes];
-    const axis outer = form.axes().front();
-    const std::ptrdiff_t most_turns = (scratch_bytes - turn_bytes) / outer.src_stride + 1;
-    for (std::ptrdiff_t done = 0; done < outer.extent; done += most_turns) {
-      const std::ptrdiff_t turns = std::min(most_turns, outer.extent - done);
+    const axis outer = loops.axes().front();
+    const std::ptrdiff_t max_turns = (scratch_bytes - turn_bytes) / outer.src_stride + 1;
+    for (std::ptrdiff_t done = 0; done < outer.extent; done += max_turns) {
+      const std::ptrdiff_t turns = std::min(max_turns, outer.extent - done);
       source_.read(from, offset + done * outer.src_stride, scratch,
                    (turns - 1) * outer.src_stride + turn_bytes);
-      form.axes().front().extent = turns;
-      copy_piece({scratch, into + done * outer.dst_stride, form.bytes(), &form}, stores::cached);
+      loops.axes().front().extent = turns;
+      copy_piece({scratch, into + done * outer.dst_stride, loops.bytes(), &loops}, stores::cached);
     }
   }
 
   const input_file& source_;
-  leg positions_;
+  pack_map map_;
 };
 
 void refuse_file(const std::filesystem::path& path, std::string_view cause) {
@@ -136,11 +142,11 @@ void input_file::require_size(std::uint64_t end, std::string_view what) const {
   }
 }
 
-std::unique_ptr<host_end> input_file::open(leg positions) const {
+std::unique_ptr<host_packer> input_file::packer(pack_map map) const {
   // This doubles the kernel's read-ahead, which only a reader of most of the file can use.
   posix_fadvise(file_.get(), 0, 0,
-                positions.bytes() >= size_ / 2 ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_NORMAL);
-  return std::make_unique<reading_end>(*this, std::move(positions));
+                map.bytes() >= size_ / 2 ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_NORMAL);
+  return std::make_unique<reading_packer>(*this, std::move(map));
 }
 
 void input_file::read(int from, std::ptrdiff_t offset, std::byte* into,

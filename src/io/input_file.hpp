@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/byte_store.hpp"
+#include "engine/packer.hpp"
 #include "system/descriptor.hpp"
 
 #include <filesystem>
@@ -14,7 +14,7 @@ namespace ferry::detail {
 
 /// An open regular file. It is read by calls and never mapped, since a mapped file that is cut
 /// short kills the process. Failures are `file_error`s.
-class input_file final : public byte_store {
+class input_file final : public file_access {
  public:
   explicit input_file(std::filesystem::path path);
 
@@ -29,10 +29,10 @@ class input_file final : public byte_store {
   /// Refuses the file as truncated if it has fewer than `end` bytes.
   void require_size(std::uint64_t end, std::string_view what) const;
 
-  [[nodiscard]] std::unique_ptr<host_end> open(leg positions) const override;
+  [[nodiscard]] std::unique_ptr<host_packer> packer(pack_map map) const override;
 
  private:
-  class reading_end;
+  class reading_packer;
 
   void read(int from, std::ptrdiff_t offset, std::byte* into, std::ptrdiff_t count) const;
   [[noreturn]] void fail(int code) const;

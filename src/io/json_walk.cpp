@@ -52,11 +52,11 @@ class walker final : public nlohmann::json::json_sax_t {
   }
 
   bool enter(kind container) {
-    if (keys_.size() == most_header_depth) {
+    if (keys_.size() == max_header_depth) {
       refuse_file(source_.path(),
                   fmt::format("its JSON is nested past the limit of {} levels deep; the file is "
                               "damaged",
-                              most_header_depth));
+                              max_header_depth));
     }
     found({container});
     keys_.emplace_back();

@@ -28,7 +28,7 @@ using json_visitor = std::function<void(std::span<const std::string> keys, const
 /// Visits every value in turn, a container before its members. It builds no tree, which for a
 /// damaged header could take twenty times the text's size.
 ///
-/// @throws file_error about `source` unless the text is JSON within `most_header_depth`.
+/// @throws file_error about `source` unless the text is JSON within `max_header_depth`.
 void walk_json(const input_file& source, std::string_view text, const json_visitor& visit);
 
 }  // namespace ferry::detail

@@ -151,7 +151,7 @@ model_config read_config(const fs::path& path) {
     return {};
   }
   const input_file file(path);
-  const std::string text = file.text(0, std::min(file.size(), most_header_bytes), "it");
+  const std::string text = file.text(0, std::min(file.size(), max_header_bytes), "it");
   model_config config;
   config.from_diffusers = text.find("\"_diffusers_version\"") != std::string::npos;
   if (text.find("\"transformers_weights\"") != std::string::npos) {
@@ -200,11 +200,11 @@ std::vector<weight_set> sets_where(std::vector<weight_set> sets, Predicate keep)
 }
 
 std::string quoted_list(const std::set<std::string>& names) {
-  constexpr std::size_t most_shown = 8;
+  constexpr std::size_t max_shown = 8;
   std::vector<std::string> shown;
   std::ranges::transform(names, std::back_inserter(shown), quoted_excerpt);
-  if (shown.size() > most_shown) {
-    shown.resize(most_shown);
+  if (shown.size() > max_shown) {
+    shown.resize(max_shown);
     shown.emplace_back("...");
   }
   return fmt::format("{}", fmt::join(shown, ", "));

@@ -61,7 +61,7 @@ class header_reader {
       refuse_file(source_.path(),
                   "it holds pickled Python objects, which can run code; save an array of numbers");
     }
-    const auto known = std::ranges::find(all_dtypes(), code, &dtype_facts::npy);
+    const auto known = std::ranges::find(all_dtypes(), code, &dtype_info::npy);
     if (code.empty() || known == all_dtypes().end()) {
       refuse_file(source_.path(),
                   fmt::format("its type {} is not a bool, integer, float or complex number that "
@@ -80,8 +80,8 @@ class header_reader {
       if (status == std::errc::result_out_of_range) {
         refuse_file(source_.path(), "an extent of its shape overflows; the file is damaged");
       }
-      if (status != std::errc() || extent < 0 || extents.size() == most_stored_axes) {
-        malformed(fmt::format("at most {} extents, none negative", most_stored_axes));
+      if (status != std::errc() || extent < 0 || extents.size() == max_stored_axes) {
+        malformed(fmt::format("at most {} extents, none negative", max_stored_axes));
       }
       extents.push_back(extent);
       rest_.remove_prefix(static_cast<std::size_t>(end - rest_.data()));
@@ -160,7 +160,7 @@ file_contents read_npy(const std::shared_ptr<const input_file>& source) {
 }
 
 std::string npy_header(const tensor_info& info) {
-  const dtype_facts& facts = facts_of(info.type);
+  const dtype_info& facts = info_of_dtype(info.type);
   if (facts.npy.empty()) {
     throw invalid_argument(fmt::format(
         "ferry::save: .npy has no type for {}; give the array a name, and save it as safetensors",
@@ -170,7 +170,7 @@ std::string npy_header(const tensor_info& info) {
       fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
                   facts.bytes == 1 ? '|' : '<', facts.npy, fmt::join(info.extents, ", "),
                   info.extents.size() == 1 ? "," : "");
-  // The data starts at a multiple of 64 bytes. `most_stored_axes` keeps the length in 16 bits.
+  // The data starts at a multiple of 64 bytes. `max_stored_axes` keeps the length in 16 bits.
   constexpr std::size_t prefix_bytes = npy_magic.size() + 4;
   text.resize(round_up<std::size_t>(prefix_bytes + text.size() + 1, 64) - prefix_bytes, ' ');
   text.back() = '\n';

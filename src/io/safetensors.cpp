@@ -28,7 +28,7 @@ constexpr std::ptrdiff_t length_bytes = 8;
 /// A tensor as its header gives it.
 struct entry {
   std::string name;
-  const dtype_facts* type = nullptr;
+  const dtype_info* type = nullptr;
   std::optional<std::vector<std::ptrdiff_t>> shape = std::nullopt;
   std::optional<std::vector<std::ptrdiff_t>> offsets = std::nullopt;
 
@@ -79,7 +79,7 @@ class entry_collector {
 
   void visit_field(entry& tensor, std::span<const std::string> keys, const json_value& value) {
     if (keys[0] == "dtype") {
-      const auto known = std::ranges::find(all_dtypes(), value.text, &dtype_facts::safetensors);
+      const auto known = std::ranges::find(all_dtypes(), value.text, &dtype_info::safetensors);
       if (value.text.empty() || known == all_dtypes().end()) {
         refuse(fmt::format("{} has the unknown type {}; a newer ferry may read it", tensor.title(),
                            quoted_excerpt(value.text)));
@@ -89,13 +89,13 @@ class entry_collector {
       auto& numbers = keys[0] == "shape" ? tensor.shape : tensor.offsets;
       if (keys.size() == 1 && value.is == kind::array) {
         numbers.emplace();
-      } else if (keys.size() == 2 && numbers && numbers->size() < most_stored_axes &&
+      } else if (keys.size() == 2 && numbers && numbers->size() < max_stored_axes &&
                  value.is == kind::count &&
                  value.count <= std::numeric_limits<std::ptrdiff_t>::max()) {
         numbers->push_back(static_cast<std::ptrdiff_t>(value.count));
       } else {
         refuse(fmt::format("the {} of {} overflows, or is not a list of at most {} whole numbers",
-                           keys[0], tensor.title(), most_stored_axes));
+                           keys[0], tensor.title(), max_stored_axes));
       }
     }
   }
@@ -157,7 +157,7 @@ class entry_collector {
         refuse(fmt::format("the {} bytes before tensor {} belong to none", each.offset - end,
                            quoted_excerpt(each.info.name)));
       }
-      end += each.elements().bytes();
+      end += each.as_source().elements.bytes();
       before = each.info.name;
     }
     if (end != source_->size()) {
@@ -189,7 +189,7 @@ std::string json_text(const nlohmann::json& value) {
 }
 
 std::string describe_tensor(const tensor_info& tensor, std::size_t begin, std::size_t end) {
-  const dtype_facts& facts = facts_of(tensor.type);
+  const dtype_info& facts = info_of_dtype(tensor.type);
   if (facts.safetensors.empty()) {
     throw invalid_argument(
         fmt::format("ferry::save: safetensors has no type for {}, which {} has; save it as .npy",
@@ -238,11 +238,11 @@ std::string safetensors_header(std::span<const tensor_info> tensors,
   // The data then starts on a cache line.
   text.resize(round_up<std::size_t>(length_bytes + text.size(), 64) - length_bytes, ' ');
   const std::uint64_t length = text.size();
-  if (length > most_header_bytes) {
+  if (length > max_header_bytes) {
     throw invalid_argument(
         fmt::format("ferry::save: names and metadata take {} bytes, past the format's limit of {}; "
                     "split the file",
-                    length, most_header_bytes));
+                    length, max_header_bytes));
   }
   return std::string(reinterpret_cast<const char*>(&length), length_bytes) + text;
 }

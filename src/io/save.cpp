@@ -1,5 +1,6 @@
 #include "io/save.hpp"
 
+#include "engine/packer.hpp"
 #include "io/npy.hpp"
 #include "io/safetensors.hpp"
 #include "io/shards.hpp"
@@ -18,44 +19,45 @@ namespace ferry {
 namespace detail {
 namespace {
 
-class writing_end final : public host_end {
+class writing_packer final : public host_packer {
  public:
-  writing_end(const atomic_file& file, leg positions)
-      : file_(file), positions_(std::move(positions)) {}
+  writing_packer(const atomic_file& file, pack_map map) : file_(file), map_(std::move(map)) {}
 
   /// File systems let one thread write at a time, and the others would only be kept from other
   /// copies.
-  [[nodiscard]] int most_threads() const noexcept override { return 4; }
+  [[nodiscard]] int max_threads() const noexcept override { return 4; }
 
   /// Saved arrays are dense, so every piece is.
-  void move(byte_range range, std::byte* wire, stores /*kind*/) const override {
-    positions_.for_each_piece(range, wire, [this](const piece& part) {
-      file_.write_at(part.dst - unreal_address(), {part.src, static_cast<std::size_t>(part.bytes)});
+  void move(byte_range range, std::byte* packed, stores /*kind*/) const override {
+    map_.for_each_part(range, packed, [this](position start, std::byte* from, auto bytes, auto*) {
+      file_.write_at(static_cast<std::ptrdiff_t>(start), {from, static_cast<std::size_t>(bytes)});
     });
   }
 
  private:
   const atomic_file& file_;
-  leg positions_;
+  pack_map map_;
 };
 
-struct output_file final : byte_store {
+struct output_file final : file_access {
   explicit output_file(const std::filesystem::path& path)
       : file(path, atomic_file::writes::anywhere) {}
 
-  [[nodiscard]] std::unique_ptr<host_end> open(leg positions) const override {
-    return std::make_unique<writing_end>(file, std::move(positions));
+  [[nodiscard]] std::unique_ptr<host_packer> packer(pack_map map) const override {
+    return std::make_unique<writing_packer>(file, std::move(map));
   }
 
   atomic_file file;
 };
 
 tensor_info info_of(const array_to_save& array) {
-  const region& elements = array.source.elements;
-  checked_bytes(elements, "array");
-  if (elements.extents.size() > most_stored_axes) {
+  const owned_layout& elements = array.source.elements;
+  if (array.source.stored.file == nullptr) {
+    checked_bytes(elements, "array");
+  }
+  if (elements.extents.size() > max_stored_axes) {
     throw invalid_argument(fmt::format("ferry::save: an array has {} axes, and files hold {}",
-                                       elements.extents.size(), most_stored_axes));
+                                       elements.extents.size(), max_stored_axes));
   }
   return {array.name, array.type, elements.extents};
 }
@@ -64,17 +66,17 @@ void write_file(const std::filesystem::path& path, const std::string& header,
                 std::span<const array_to_save> arrays, cudaStream_t stream,
                 const progress_function& progress) {
   const auto output = std::make_shared<output_file>(path);
-  typed_batch all;
+  copy_description all;
   std::ptrdiff_t end = std::ssize(header);
   for (const array_to_save& each : arrays) {
-    typed_side stored = dense_side(unreal_address() + end, each.type, each.source.elements.extents);
-    stored.store = output;
+    typed_array stored = dense_array(nullptr, each.type, each.source.elements.extents);
+    stored.stored = {output, static_cast<std::uint64_t>(end)};
     all.add(each.source, stored);
     end += stored.elements.bytes();
   }
   output->file.reserve(end);
   output->file.write_at(0, std::as_bytes(std::span(header)));
-  all.run(stream, completion::everything, progress);
+  copy(all, stream, completion::everything, progress);
   output->file.commit();
 }
 
@@ -110,7 +112,7 @@ void save_safetensors(const std::filesystem::path& path, std::vector<array_to_sa
 
 void save(const std::filesystem::path& path, const layout& elements, dtype type,
           cudaStream_t stream) {
-  save_npy(path, {"", {region(elements), type}, type}, stream);
+  save_npy(path, {"", {owned_layout(elements), type}, type}, stream);
 }
 
 }  // namespace detail
@@ -122,7 +124,7 @@ named_array::named_array(std::string name, const detail::layout& elements, dtype
 
 named_array::named_array(std::string name, const tensor& array)
     : named_array(std::move(name),
-                  detail::dense_side(array.data(), array.type(), array.extents()).elements,
+                  detail::dense_array(array.data(), array.type(), array.extents()).elements,
                   array.type()) {}
 
 void save(const std::filesystem::path& path, const std::vector<named_array>& arrays,
@@ -130,7 +132,7 @@ void save(const std::filesystem::path& path, const std::vector<named_array>& arr
   std::vector<detail::array_to_save> erased;
   for (const named_array& each : arrays) {
     const auto& [name, type, extents] = each.info_;
-    const detail::region elements(
+    const detail::owned_layout elements(
         {each.data_, static_cast<std::ptrdiff_t>(size_of(type)), extents, each.strides_});
     erased.push_back({name, {elements, type}, type});
   }
@@ -143,7 +145,7 @@ void save(const std::filesystem::path& path, const tensor_map& tensors,
                                           metadata.empty() && detail::has_suffix(path, ".npy")) {
     const tensor& array = only->second;
     detail::save_npy(
-        path, {"", detail::dense_side(array.data(), array.type(), array.extents()), array.type()},
+        path, {"", detail::dense_array(array.data(), array.type(), array.extents()), array.type()},
         stream.get());
     return;
   }

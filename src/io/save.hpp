@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/typed_batch.hpp"
+#include "engine/copy.hpp"
 
 #include <ferry/file.hpp>
 
@@ -12,7 +12,7 @@ namespace ferry::detail {
 
 struct array_to_save {
   std::string name;
-  typed_side source;
+  typed_array source;
   /// The type in the file.
   dtype type;
 };

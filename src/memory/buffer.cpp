@@ -28,7 +28,7 @@ std::uint64_t thread_serial() noexcept {
 class ordering {
  public:
   explicit ordering(cudaStream_t stream)
-      : stream_(stream), share_(stream == nullptr ? nullptr : share_stream(stream)) {}
+      : stream_(stream), share_(stream == nullptr ? nullptr : find_owned_stream(stream)) {}
 
   [[nodiscard]] cudaStream_t stream() const noexcept {
     // On another thread the handle names another stream. The legacy one follows them all.
@@ -71,7 +71,7 @@ class pinned_memory final : public resource {
   ~pinned_memory() override {
     // After a reset the stream is gone, but another device may still be using the block.
     const context home = block_->home();
-    if (!home.alive() || !home.clean_up([this](backend&) { give_back(order_.stream()); })) {
+    if (!home.alive() || !home.release_if_alive([this] { give_back(order_.stream()); })) {
       give_back(nullptr);
     }
   }
@@ -110,7 +110,8 @@ class gpu_memory final : public resource {
   }
 
   ~gpu_memory() override {
-    home_.clean_up([this](backend& gpu) {
+    home_.release_if_alive([this] {
+      backend& gpu = active_backend();
       if (order_.stream() == nullptr && (allocator_ != nullptr || gpu.device_count() > 1)) {
         // cudaFree waits for its own device alone, and an allocator for nothing.
         wait_for_all_work();

@@ -18,7 +18,7 @@ namespace {
 // CUDA's pool costs as much as a small copy, so a few small blocks are kept in front of it.
 constexpr std::size_t smallest_spare = 512;
 constexpr std::size_t largest_spare = 256 * kib;
-constexpr std::size_t most_spares_of_a_size = 16;
+constexpr std::size_t max_spares_of_a_size = 16;
 
 /// One context's share.
 struct exported_pool {
@@ -60,7 +60,7 @@ class exported_pools {
 
   bool keep_spare(exported_pool& pool, std::size_t bytes, void* data) {
     const std::scoped_lock lock(mutex_);
-    if (bytes > largest_spare || pool.spares[bytes].size() == most_spares_of_a_size) {
+    if (bytes > largest_spare || pool.spares[bytes].size() == max_spares_of_a_size) {
       return false;
     }
     pool.spares[bytes].push_back(data);
@@ -68,7 +68,7 @@ class exported_pools {
   }
 
   template <class Visit>
-  void for_each_living(Visit&& visit) {
+  void for_each_alive(Visit&& visit) {
     const std::scoped_lock lock(mutex_);
     for (const auto& each : pools_) {
       if (each->allocations.home().alive()) {
@@ -84,7 +84,8 @@ class exported_pools {
 
 }  // namespace
 
-exported_memory::exported_memory(memory_kind kind, std::size_t bytes) {
+exported_memory::exported_memory(memory_kind kind, std::size_t bytes)
+    : pageable_(kind == memory_kind::pageable) {
   if (kind != memory_kind::device || bytes == 0 ||
       !active_backend().properties(current_device().get()).has_pools) {
     unpooled_ =
@@ -105,16 +106,16 @@ exported_memory::exported_memory(memory_kind kind, std::size_t bytes) {
   try {
     active_backend().synchronize(stream);
   } catch (...) {
-    attempt([&] { active_backend().release_ordered(data_, stream); });
+    ignore_errors([&] { active_backend().release_ordered(data_, stream); });
     throw;
   }
 }
 
 exported_memory::~exported_memory() {
-  home_.clean_up([this](backend& /*gpu*/) {
+  home_.release_if_alive([this] {
     exported_pool& pool = exported_pools::get().of(home_);
     if (exposed_) {
-      fence::after_all_work().hold_back(pool.releases.get());
+      fence::after_all_work().make_wait(pool.releases.get());
       release_to_pool(data_, pooled_bytes_, pool.releases.get(), may_stall::yes);
     } else if (!exported_pools::get().keep_spare(pool, pooled_bytes_, data_)) {
       release_to_pool(data_, pooled_bytes_, pool.allocations.get(), may_stall::yes);
@@ -122,9 +123,24 @@ exported_memory::~exported_memory() {
   });
 }
 
+void exported_memory::note_copy(const std::shared_ptr<owned_event>& end,
+                                const copy_events& follows) {
+  exposed_ = true;
+  if (end != nullptr) {
+    const std::scoped_lock lock(copies_mutex_);
+    std::erase_if(copies_, [&](const auto& earlier) { return follows.contains(earlier); });
+    copies_.insert(end);
+  }
+}
+
+exported_memory::copy_events exported_memory::copies_in_flight() const {
+  const std::scoped_lock lock(copies_mutex_);
+  return copies_;
+}
+
 std::size_t exported_memory::spare_bytes() {
   std::size_t total = 0;
-  exported_pools::get().for_each_living([&](const exported_pool& pool) {
+  exported_pools::get().for_each_alive([&](const exported_pool& pool) {
     for (const auto& [bytes, blocks] : pool.spares) {
       total += bytes * blocks.size();
     }
@@ -133,7 +149,7 @@ std::size_t exported_memory::spare_bytes() {
 }
 
 void exported_memory::release_spares() {
-  exported_pools::get().for_each_living([](exported_pool& pool) {
+  exported_pools::get().for_each_alive([](exported_pool& pool) {
     const device_scope scope(pool.allocations.home().device());
     for (auto& [bytes, blocks] : pool.spares) {
       for (; !blocks.empty(); blocks.pop_back()) {

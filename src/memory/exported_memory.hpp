@@ -1,10 +1,12 @@
 #pragma once
 
-#include "backend/context.hpp"
+#include "backend/handles.hpp"
 
 #include <ferry/detail/buffer.hpp>
 
 #include <atomic>
+#include <mutex>
+#include <set>
 
 namespace ferry::detail {
 
@@ -13,6 +15,9 @@ namespace ferry::detail {
 /// would otherwise keep too much. Forked children can read the pinned kind.
 class exported_memory {
  public:
+  /// The ends of asynchronous copies.
+  using copy_events = std::set<std::shared_ptr<owned_event>>;
+
   /// On the current device, unless it is pageable.
   exported_memory(memory_kind kind, std::size_t bytes);
   exported_memory(const exported_memory&) = delete;
@@ -21,8 +26,14 @@ class exported_memory {
 
   [[nodiscard]] void* data() const noexcept { return data_; }
 
-  /// From now on work may be queued that uses it, so its reuse will wait for all streams.
-  void expose() noexcept { exposed_ = true; }
+  /// Notes that other code has its address, and may queue work that uses it on any stream.
+  void lend() noexcept { lent_ = exposed_ = true; }
+  [[nodiscard]] bool is_lent_to_gpu() const noexcept { return lent_ && !pageable_; }
+
+  /// Notes a copy that uses it. `end` takes the place of those that it `follows`, unless it is
+  /// null.
+  void note_copy(const std::shared_ptr<owned_event>& end, const copy_events& follows);
+  [[nodiscard]] copy_events copies_in_flight() const;
 
   /// Whether its destruction marks or waits for the work on every stream.
   [[nodiscard]] bool release_marks_all_work() const noexcept {
@@ -39,7 +50,12 @@ class exported_memory {
   /// Of pooled memory.
   context home_;
   std::size_t pooled_bytes_ = 0;
+  bool pageable_;
+  std::atomic<bool> lent_ = false;
+  /// Queued work may be using it, so its reuse must wait for all streams.
   std::atomic<bool> exposed_ = false;
+  mutable std::mutex copies_mutex_;
+  copy_events copies_;
 };
 
 }  // namespace ferry::detail

@@ -20,10 +20,10 @@ fence fence::after_all_work() {
   fence made;
   for (const context& home : context::all_started()) {
     point& at = made.points_.emplace_back(point{home, nullptr});
-    attempt([&] {
+    ignore_errors([&] {
       const device_scope scope(home.device());
       auto event = std::make_unique<owned_event>();
-      if (!capture_in_sight() && active_backend().record_device(event->get())) {
+      if (!any_capture_visible() && active_backend().record_device(event->get())) {
         at.recorded = std::move(event);
       }
     });
@@ -36,10 +36,10 @@ fence fence::after(cudaStream_t stream) {
   const device_scope scope(gpu.device_of(stream));
   fence made;
   point& at = made.points_.emplace_back(point{context::current(), nullptr});
-  attempt([&] {
+  ignore_errors([&] {
     // An event recorded under capture could never be polled.
     if (!gpu.is_capturing(stream)) {
-      at.recorded = mark_end_of(stream);
+      at.recorded = record_event(stream);
     }
   });
   return made;
@@ -49,14 +49,14 @@ bool fence::can_poll() const noexcept {
   return std::ranges::all_of(points_, [](const point& at) { return at.recorded != nullptr; });
 }
 
-bool fence::passes_within(std::chrono::microseconds patience) const {
+bool fence::passes_within(std::chrono::microseconds timeout) const {
   backoff wait;
   for (const point& at : points_) {
     if (!at.home.exists()) {
       continue;
     }
     while (at.recorded == nullptr || !active_backend().done(at.recorded->get())) {
-      if (at.recorded == nullptr || wait.waited() >= patience) {
+      if (at.recorded == nullptr || wait.waited() >= timeout) {
         return false;
       }
       wait.pause();
@@ -78,9 +78,9 @@ void fence::wait() const {
   }
 }
 
-void fence::hold_back(cudaStream_t stream) const {
+void fence::make_wait(cudaStream_t stream) const {
   if (!can_poll()) {
-    if (capture_in_sight()) {
+    if (any_capture_visible()) {
       throw error("ferry: cannot wait for the GPU during a capture");
     }
     wait();

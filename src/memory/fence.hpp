@@ -22,13 +22,13 @@ class fence {
   /// False where the work could not be recorded, and only `wait` can pass the fence.
   [[nodiscard]] bool can_poll() const noexcept;
 
-  /// Polls for up to `patience`.
-  [[nodiscard]] bool passes_within(std::chrono::microseconds patience) const;
+  /// Polls for up to `timeout`.
+  [[nodiscard]] bool passes_within(std::chrono::microseconds timeout) const;
 
   void wait() const;
 
   /// Makes later work on `stream` wait for the fence, or else waits for it here.
-  void hold_back(cudaStream_t stream) const;
+  void make_wait(cudaStream_t stream) const;
 
  private:
   struct point {

@@ -1,7 +1,7 @@
 // CUDA arrays, and the textures and surfaces that read them.
 #include "backend/context.hpp"
-#include "memory/device_pool.hpp"
-#include "memory/locator.hpp"
+#include "memory/device_allocation.hpp"
+#include "memory/locate.hpp"
 #include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
@@ -57,9 +57,9 @@ class device_object final : public resource {
   device_object() = default;
   ~device_object() override {
     if (release) {
-      home.clean_up([this](backend& gpu) {
-        gpu.synchronize_device();
-        release(gpu);
+      home.release_if_alive([this] {
+        active_backend().synchronize_device();
+        release(active_backend());
       });
     }
   }
@@ -130,7 +130,7 @@ int device_holding(const array_storage& array) {
 
 cudaResourceDesc linear_source(const layout& memory, const cudaChannelFormatDesc& format,
                                const texture_options& options, const device_properties& device) {
-  require_size("a texture over linear memory", memory.extents, {&device.most_linear_texels, 1});
+  require_size("a texture over linear memory", memory.extents, {&device.max_linear_texels, 1});
   if (options.filter != filter_mode::point || options.address != address_mode::clamp ||
       options.normalized_coordinates) {
     throw invalid_argument(
@@ -191,7 +191,7 @@ array_storage allocate_array(texel_format format, std::span<const std::ptrdiff_t
     handle = gpu.create_array(native, {from_last(0), from_last(1), from_last(2)},
                               within(extents, limits_for(limits.surface_limits, extents.size())));
   });
-  object->release = [handle](backend& owner) { owner.destroy(handle); };
+  object->release = [handle](backend& owner) { owner.destroy_array(handle); };
   return {handle, home, extents.size(), std::move(object)};
 }
 
@@ -208,8 +208,9 @@ owned<cudaTextureObject_t> create_texture(const layout& memory, texel_format for
                                           const texture_options& options, read_mode read) {
   const cudaChannelFormatDesc native = checked_format(format);
   const cudaTextureDesc sampling = checked_sampling(format, memory.extents.size(), options, read);
-  const place found =
-      checked_bytes(memory, "texture's memory") == 0 ? place() : locate(memory, side::src);
+  const memory_location found = checked_bytes(memory, "texture's memory") == 0
+                                    ? memory_location()
+                                    : locate(memory, side::src);
   if (!found.on_gpu()) {
     throw invalid_argument(
         "ferry::texture: the memory is empty or on the host; copy it to a device_array first");

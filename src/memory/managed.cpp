@@ -1,5 +1,5 @@
 #include "backend/context.hpp"
-#include "memory/locator.hpp"
+#include "memory/locate.hpp"
 #include "plan/extents.hpp"
 
 #include <ferry/error.hpp>
@@ -20,7 +20,7 @@ std::span<const std::byte> hinted_range(const layout& memory, device_id where, c
   if (checked_bytes(memory, "managed memory") == 0) {
     return {};
   }
-  const place found = locate(memory, side::src);
+  const memory_location found = locate(memory, side::src);
   if (found.kind != memory_kind::managed) {
     throw invalid_argument(fmt::format(
         "ferry::{}: the memory is not managed; use a managed_array, or move it with ferry::copy",
@@ -30,8 +30,8 @@ std::span<const std::byte> hinted_range(const layout& memory, device_id where, c
   if (!active_backend().properties(device).has_concurrent_managed_access) {
     return {};
   }
-  const reach touched = reach_of(shape_of(memory), side::src);
-  return {memory.data + touched.low, memory.data + touched.high};
+  const interval bounds = bounds_of(memory);
+  return {address_at(bounds.begin), bounds.size()};
 }
 
 }  // namespace

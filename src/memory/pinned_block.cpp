@@ -1,8 +1,8 @@
 #include "memory/pinned_block.hpp"
 
 #include "memory/workers.hpp"
-#include "system/checkpoint.hpp"
 #include "system/process.hpp"
+#include "system/progress_hook.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -12,7 +12,7 @@ namespace {
 
 /// The driver would fault the pages in one by one, on one thread.
 void touch_in_parallel(const page_mapping& pages, worker_pool& workers) {
-  const checkpoint::held_off under_lock;
+  const progress_hook::suspended under_lock;
   workers.for_each(divide_up(pages.size(), huge_page_bytes), workers.threads(),
                    [&](std::size_t task) {
                      const std::size_t first = task * huge_page_bytes;
@@ -25,16 +25,15 @@ void touch_in_parallel(const page_mapping& pages, worker_pool& workers) {
 
 }  // namespace
 
-pinned_block::pinned_block(budget_share share, pin_flags flags)
-    : share_(std::move(share)), flags_(flags), home_(context::current()) {
-  backend& gpu = active_backend();
+pinned_block::pinned_block(pinned_reservation share, pin_flags flags, dma_backend& gpu)
+    : share_(std::move(share)), flags_(flags), home_(context::current(gpu)) {
   if (has(flags, pin_flags::write_combined) ||
       !gpu.properties(home_.device()).registers_host_memory) {
     data_ = static_cast<std::byte*>(gpu.allocate(memory_kind::pinned, size(), flags));
     return;
   }
   // Registering huge pages is about ten times as fast as cudaHostAlloc.
-  worker_pool& workers = workers_for(home_.device());
+  worker_pool& workers = workers_for(home_.device(), gpu);
   pages_ = page_mapping(size(), has(flags, shared_with_children) ? on_fork::share : on_fork::drop);
   prefer_memory_near(workers.cpus(), pages_.data(), pages_.size());
   touch_in_parallel(pages_, workers);
@@ -43,7 +42,8 @@ pinned_block::pinned_block(budget_share share, pin_flags flags)
 }
 
 pinned_block::~pinned_block() {
-  const bool unpinned = home_.clean_up([this](backend& gpu) {
+  const bool unpinned = home_.release_if_alive([this] {
+    dma_backend& gpu = home_.gpu();
     if (pages_.data() != nullptr) {
       gpu.unregister_host(data_);
     } else {
@@ -51,7 +51,7 @@ pinned_block::~pinned_block() {
     }
   });
   // If the address were reused while the driver still knew it, DMA would go to the old pages.
-  if (!unpinned || past_cleanup()) {
+  if (!unpinned || cuda_unavailable()) {
     pages_.abandon();
   }
 }

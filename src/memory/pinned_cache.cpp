@@ -15,9 +15,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t most_cached_blocks = 256;
+constexpr std::size_t max_cached_blocks = 256;
 
-std::size_t most_cached_bytes() { return std::min(gib, budget_share::limit() / 4); }
+std::size_t max_cached_bytes() { return std::min(gib, pinned_reservation::limit() / 4); }
 
 std::size_t block_size_for(std::size_t bytes) {
   return bytes > huge_page_bytes ? round_up(bytes, huge_page_bytes)
@@ -37,7 +37,7 @@ std::unique_ptr<pinned_block> pinned_cache::take(std::size_t bytes, pin_flags fl
     return block;
   }
   shrink_to_bound();
-  budget_share share = make_room(size);
+  pinned_reservation share = make_room(size);
   try {
     return std::make_unique<pinned_block>(std::move(share), flags);
   } catch (const out_of_memory&) {
@@ -65,10 +65,10 @@ std::unique_ptr<pinned_block> pinned_cache::reuse(std::size_t bytes, pin_flags f
   }
   const fence& last_use = chosen.front().last_use;
   bool ready = false;
-  attempt([&] {
+  ignore_errors([&] {
     if (last_use.can_poll()) {
       ready = last_use.passes_within(idle_fence_latency);
-    } else if (!capture_in_sight()) {
+    } else if (!any_capture_visible()) {
       last_use.wait();
       ready = true;
     }
@@ -83,11 +83,11 @@ std::unique_ptr<pinned_block> pinned_cache::reuse(std::size_t bytes, pin_flags f
 }
 
 void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t stream) noexcept {
-  if (past_cleanup()) {
+  if (cuda_unavailable()) {
     return;
   }
   entries& list = block->seen_by_a_child() ? surplus_ : idle_;
-  attempt_twice([&] {
+  ignore_errors_and_retry([&] {
     fence last_use = stream == nullptr ? fence::after_all_work() : fence::after(stream);
     const std::scoped_lock lock(mutex_);
     entry& kept = list.emplace_back();
@@ -95,23 +95,23 @@ void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t s
   });
   // Without a fence it is safer lost than unpinned beneath running work.
   static_cast<void>(block.release());  // NOLINT(bugprone-unused-return-value)
-  attempt([this] { shrink_to_bound(); });
+  ignore_errors([this] { shrink_to_bound(); });
 }
 
-budget_share pinned_cache::make_room(std::size_t bytes) {
-  std::optional<budget_share> share = budget_share::take(bytes);
-  if (!share && bytes <= budget_share::limit()) {
+pinned_reservation pinned_cache::make_room(std::size_t bytes) {
+  std::optional<pinned_reservation> share = pinned_reservation::take(bytes);
+  if (!share && bytes <= pinned_reservation::limit()) {
     // Blocks that other threads have out of the list still hold their shares.
     const std::scoped_lock alone(borrowers_);
     release_all();
-    share = budget_share::take(bytes);
+    share = pinned_reservation::take(bytes);
     if (!share) {
       staging_window::release_idle_rings();
-      share = budget_share::take(bytes);
+      share = pinned_reservation::take(bytes);
     }
   }
   if (!share) {
-    budget_share::refuse(bytes);
+    pinned_reservation::refuse(bytes);
   }
   return std::move(*share);
 }
@@ -122,13 +122,13 @@ void pinned_cache::trim() {
 }
 
 void pinned_cache::release_all() {
-  entries doomed;
+  entries released;
   {
     const std::scoped_lock lock(mutex_);
-    doomed.swap(surplus_);
-    doomed.splice(doomed.end(), idle_);
+    released.swap(surplus_);
+    released.splice(released.end(), idle_);
   }
-  release(doomed);
+  release(released);
 }
 
 std::size_t pinned_cache::cached_bytes() const {
@@ -142,27 +142,27 @@ std::size_t pinned_cache::cached_bytes() const {
   return bytes;
 }
 
-void pinned_cache::release(entries& doomed) {
+void pinned_cache::release(entries& released) {
   try {
-    for (; !doomed.empty(); doomed.pop_front()) {
-      doomed.front().last_use.wait();
+    for (; !released.empty(); released.pop_front()) {
+      released.front().last_use.wait();
     }
   } catch (...) {
     const std::scoped_lock lock(mutex_);
-    surplus_.splice(surplus_.begin(), doomed);
+    surplus_.splice(surplus_.begin(), released);
     throw;
   }
 }
 
 void pinned_cache::shrink_to_bound() {
-  const std::size_t bound = most_cached_bytes();
+  const std::size_t bound = max_cached_bytes();
   {
     const std::scoped_lock lock(mutex_);
     std::size_t bytes = 0;
     std::size_t count = 0;
     for (auto after = idle_.end(); after != idle_.begin();) {
       const auto each = std::prev(after);
-      if (count < most_cached_blocks && each->block->size() <= bound - bytes) {
+      if (count < max_cached_blocks && each->block->size() <= bound - bytes) {
         bytes += each->block->size();
         ++count;
         after = each;
@@ -192,10 +192,10 @@ bool pinned_cache::release_oldest_surplus(bool may_wait_for_device) {
     oldest.splice(oldest.end(), surplus_, surplus_.begin());
   }
   bool unused = false;
-  attempt([&] {
+  ignore_errors([&] {
     const fence& last_use = oldest.front().last_use;
     unused = last_use.can_poll() ? last_use.passes_within(idle_fence_latency)
-                                 : may_wait_for_device && !capture_in_sight();
+                                 : may_wait_for_device && !any_capture_visible();
   });
   if (unused) {
     release(oldest);
@@ -210,7 +210,7 @@ bool pinned_cache::release_oldest_surplus(bool may_wait_for_device) {
 void pinned_cache::release_surplus_later() noexcept {
   for (bool more = true; more;) {
     std::this_thread::sleep_for(10ms);
-    const bool working = !past_cleanup() && attempt([this] {
+    const bool working = !cuda_unavailable() && ignore_errors([this] {
       // Waiting for a whole device from here could spoil a capture that has begun since.
       while (release_oldest_surplus(false)) {
       }

@@ -26,7 +26,7 @@ class pinned_cache {
   /// A share of the budget, for which cached blocks and idle rings are released if need be.
   ///
   /// @throws out_of_memory if that does not make room.
-  [[nodiscard]] budget_share make_room(std::size_t bytes);
+  [[nodiscard]] pinned_reservation make_room(std::size_t bytes);
 
   /// Releases every cached block, after waiting for its fence.
   void trim();
@@ -41,7 +41,7 @@ class pinned_cache {
   using entries = std::list<entry>;
 
   [[nodiscard]] std::unique_ptr<pinned_block> reuse(std::size_t bytes, pin_flags flags);
-  void release(entries& doomed);
+  void release(entries& released);
   void release_all();
   void shrink_to_bound();
   /// False if there is none, or if queued work may still use it.

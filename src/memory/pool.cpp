@@ -39,7 +39,7 @@ void* allocate_pinned_elements(std::size_t count, std::size_t element_bytes) {
 }
 
 void release_pinned_elements(void* data) noexcept {
-  if (past_cleanup()) {
+  if (cuda_unavailable()) {
     return;
   }
   allocator_buffers& held = allocator_buffers::get();
@@ -54,9 +54,9 @@ pool_stats stats() {
   detail::backend& gpu = detail::active_backend();
   pool_stats now{.pinned_cached = detail::pinned_cache::get().cached_bytes(),
                  .pinned_staging = detail::staging_window::ring_bytes(),
-                 .pinned_limit = detail::budget_share::limit()};
+                 .pinned_limit = detail::pinned_reservation::limit()};
   // Other threads may allocate between these readings.
-  const std::size_t taken = detail::budget_share::taken();
+  const std::size_t taken = detail::pinned_reservation::taken();
   now.pinned_in_use = taken - std::min(taken, now.pinned_cached + now.pinned_staging);
   for (const detail::context& home : detail::context::all_started()) {
     const detail::pool_usage usage = gpu.ordered_pool_usage(home.device());

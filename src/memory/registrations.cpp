@@ -70,7 +70,7 @@ class registered_range final : public resource {
  public:
   registered_range(void* data, std::size_t bytes, pin_flags flags)
       : data_(data),
-        range_(interval::of({static_cast<const std::byte*>(data), bytes})),
+        range_(interval{position_of(data), position_of(data) + bytes}),
         share_(pinned_cache::get().make_room(bytes_in_pages_of(range_))),
         home_(context::current()) {
     if (!registry::get().add(range_, has(flags, pin_flags::read_only))) {
@@ -85,11 +85,11 @@ class registered_range final : public resource {
   }
 
   ~registered_range() override {
-    home_.clean_up([this](backend& gpu) {
-      attempt(wait_for_all_work);
-      gpu.unregister_host(data_);
+    home_.release_if_alive([this] {
+      ignore_errors(wait_for_all_work);
+      home_.gpu().unregister_host(data_);
     });
-    if (!past_cleanup()) {
+    if (!cuda_unavailable()) {
       registry::get().remove(range_);
     }
   }
@@ -122,7 +122,7 @@ class registered_range final : public resource {
 
   void* data_;
   interval range_;
-  budget_share share_;
+  pinned_reservation share_;
   context home_;
 };
 

@@ -19,13 +19,14 @@ constexpr std::size_t full_ring = 128 * mib;
 constexpr std::size_t granule = 256 * kib;
 
 std::size_t ring_size() {
-  return std::min(full_ring, budget_share::limit() / 4 / (2 * granule) * (2 * granule));
+  return std::min(full_ring, pinned_reservation::limit() / 4 / (2 * granule) * (2 * granule));
 }
 
 }  // namespace
 
 struct staging_ring {
-  explicit staging_ring(budget_share share) : block(std::move(share), pin_flags::portable) {}
+  staging_ring(pinned_reservation share, dma_backend& gpu)
+      : block(std::move(share), pin_flags::portable, gpu) {}
 
   pinned_block block;
   std::mutex mutex;
@@ -38,32 +39,32 @@ namespace {
 
 class ring_directory {
  public:
-  static ring_directory& get() {
-    static auto* const directory = new ring_directory();
+  static ring_directory& get(const dma_backend& gpu) {
+    static auto* const directory = new ring_directory(gpu.device_count());
     return *directory;
   }
 
-  std::shared_ptr<staging_ring> current() {
-    const context here = context::current();
+  std::shared_ptr<staging_ring> current(dma_backend& gpu) {
+    const context here = context::current(gpu);
     entry& mine = entries_.at(static_cast<std::size_t>(here.device()));
     const std::scoped_lock lock(mine.mutex);
     if (mine.ring != nullptr && mine.ring->block.home() != here) {
       mine.ring = nullptr;
     }
     if (mine.ring == nullptr && clock::now() >= mine.next_try) {
-      mine.create();
+      mine.create(gpu);
     }
     return mine.ring;
   }
 
   void release_idle() {
     for (entry& each : entries_) {
-      std::shared_ptr<staging_ring> doomed;
+      std::shared_ptr<staging_ring> released;
       const std::scoped_lock lock(each.mutex);
       each.next_try = {};
       // New owners come only from `current`, under this lock.
       if (each.ring.use_count() == 1) {
-        doomed.swap(each.ring);
+        released.swap(each.ring);
       }
     }
   }
@@ -82,10 +83,10 @@ class ring_directory {
 
   struct entry {
     /// Cached blocks are not released for it: unpinning may wait for other streams' work.
-    void create() {
-      std::optional<budget_share> share = budget_share::take(ring_size());
+    void create(dma_backend& gpu) {
+      std::optional<pinned_reservation> share = pinned_reservation::take(ring_size());
       try {
-        ring = share && share->bytes() > 0 ? std::make_shared<staging_ring>(std::move(*share))
+        ring = share && share->bytes() > 0 ? std::make_shared<staging_ring>(std::move(*share), gpu)
                                            : nullptr;
       } catch (const error&) {
         // Some systems forbid pinning, and finding that out takes longer than most copies. An error
@@ -99,13 +100,16 @@ class ring_directory {
     clock::time_point next_try;
   };
 
-  std::vector<entry> entries_{static_cast<std::size_t>(active_backend().device_count())};
+  explicit ring_directory(int devices) : entries_(static_cast<std::size_t>(devices)) {}
+
+  std::vector<entry> entries_;
 };
 
 }  // namespace
 
-std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm) {
-  std::shared_ptr<staging_ring> ring = ring_directory::get().current();
+std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm,
+                                                    dma_backend& gpu) {
+  std::shared_ptr<staging_ring> ring = ring_directory::get(gpu).current(gpu);
   if (ring == nullptr) {
     return std::nullopt;
   }
@@ -144,9 +148,13 @@ std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm
 
 std::size_t staging_window::largest() { return ring_size() / 2; }
 
-void staging_window::release_idle_rings() { ring_directory::get().release_idle(); }
+void staging_window::release_idle_rings(dma_backend& gpu) {
+  ring_directory::get(gpu).release_idle();
+}
 
-std::size_t staging_window::ring_bytes() { return ring_directory::get().bytes(); }
+std::size_t staging_window::ring_bytes(dma_backend& gpu) {
+  return ring_directory::get(gpu).bytes();
+}
 
 staging_window::staging_window(std::shared_ptr<staging_ring> ring, std::size_t offset,
                                std::size_t bytes)
@@ -154,7 +162,7 @@ staging_window::staging_window(std::shared_ptr<staging_ring> ring, std::size_t o
 
 staging_window::~staging_window() {
   // During exit, the wait for this window's DMA may have been refused.
-  if (ring_ != nullptr && !past_cleanup()) {
+  if (ring_ != nullptr && !cuda_unavailable()) {
     const std::scoped_lock lock(ring_->mutex);
     ring_->leased.erase(offset_);
   }

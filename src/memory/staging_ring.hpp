@@ -1,5 +1,7 @@
 #pragma once
 
+#include "backend/backend.hpp"
+
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -14,14 +16,15 @@ class staging_window {
  public:
   /// Up to `bytes`, but never more than half of what is free, so that a stalled copy leaves room
   /// for the others. Nothing if the ring is full, or cannot be pinned. It never waits for a copy.
-  /// A `warm` one is the same part each time if it can be, and so stays in the last-level cache.
-  [[nodiscard]] static std::optional<staging_window> lease(std::size_t bytes, bool warm = false);
+  /// A `warm` window is at the same place each time if it can be, and so stays in the cache.
+  [[nodiscard]] static std::optional<staging_window> lease(std::size_t bytes, bool warm = false,
+                                                           dma_backend& gpu = active_backend());
 
   /// The most that `lease` gives.
   [[nodiscard]] static std::size_t largest();
 
-  static void release_idle_rings();
-  [[nodiscard]] static std::size_t ring_bytes();
+  static void release_idle_rings(dma_backend& gpu = active_backend());
+  [[nodiscard]] static std::size_t ring_bytes(dma_backend& gpu = active_backend());
 
   staging_window(staging_window&&) noexcept = default;
   staging_window& operator=(staging_window&&) = delete;

@@ -9,8 +9,8 @@
 namespace ferry {
 namespace detail {
 
-std::span<const dtype_facts> all_dtypes() noexcept {
-  static constexpr auto table = std::to_array<dtype_facts>({
+std::span<const dtype_info> all_dtypes() noexcept {
+  static constexpr auto table = std::to_array<dtype_info>({
       {dtype::boolean, "bool", 1, "b1", "BOOL", 6},
       {dtype::int8, "int8", 1, "i1", "I8", 0},
       {dtype::int16, "int16", 2, "i2", "I16", 0},
@@ -38,7 +38,7 @@ std::span<const dtype_facts> all_dtypes() noexcept {
   return table;
 }
 
-const dtype_facts& facts_of(dtype type) {
+const dtype_info& info_of_dtype(dtype type) {
   const auto index = static_cast<std::size_t>(type);
   if (index >= all_dtypes().size()) {
     throw invalid_argument(fmt::format("ferry: {} is no ferry::dtype", static_cast<int>(type)));
@@ -48,8 +48,10 @@ const dtype_facts& facts_of(dtype type) {
 
 }  // namespace detail
 
-std::string_view name_of(dtype type) { return detail::facts_of(type).name; }
+std::string_view name_of(dtype type) { return detail::info_of_dtype(type).name; }
 
-std::size_t size_of(dtype type) { return static_cast<std::size_t>(detail::facts_of(type).bytes); }
+std::size_t size_of(dtype type) {
+  return static_cast<std::size_t>(detail::info_of_dtype(type).bytes);
+}
 
 }  // namespace ferry

@@ -7,7 +7,7 @@
 
 namespace ferry::detail {
 
-struct dtype_facts {
+struct dtype_info {
   dtype type;
   std::string_view name;
   int bytes;
@@ -21,14 +21,9 @@ struct dtype_facts {
 };
 
 /// In the order of `dtype`.
-[[nodiscard]] std::span<const dtype_facts> all_dtypes() noexcept;
+[[nodiscard]] std::span<const dtype_info> all_dtypes() noexcept;
 
 /// @throws invalid_argument for a value that names no type.
-[[nodiscard]] const dtype_facts& facts_of(dtype type);
-
-[[nodiscard]] constexpr bool is_convertible_float(dtype type) noexcept {
-  return type == dtype::float16 || type == dtype::bfloat16 || type == dtype::float32 ||
-         type == dtype::float64;
-}
+[[nodiscard]] const dtype_info& info_of_dtype(dtype type);
 
 }  // namespace ferry::detail

@@ -13,27 +13,29 @@ namespace ferry::detail {
 namespace {
 
 // Far past any address space, and low enough that sums of a few such sizes cannot overflow.
-constexpr std::ptrdiff_t most_bytes = std::ptrdiff_t{1} << 60;
+constexpr std::ptrdiff_t max_bytes = std::ptrdiff_t{1} << 60;
 
 bool multiply_within_limit(std::ptrdiff_t a, std::ptrdiff_t b, std::ptrdiff_t& product) {
-  return !__builtin_mul_overflow(a, b, &product) && product <= most_bytes && product >= -most_bytes;
+  return !__builtin_mul_overflow(a, b, &product) && product <= max_bytes && product >= -max_bytes;
 }
 
 bool fits_address_space(const layout& memory) {
-  reach touched{0, memory.element_bytes};
+  // How far the elements reach below and above their address.
+  std::ptrdiff_t low = 0;
+  std::ptrdiff_t high = memory.element_bytes;
   for (std::size_t axis = 0; axis < memory.extents.size(); ++axis) {
     std::ptrdiff_t span = 0;
     if (!multiply_within_limit(memory.extents[axis] - 1, memory.strides[axis], span)) {
       return false;
     }
-    (span < 0 ? touched.low : touched.high) += span;
-    if (touched.high - touched.low > most_bytes) {
+    (span < 0 ? low : high) += span;
+    if (high - low > max_bytes) {
       return false;
     }
   }
   const auto base = reinterpret_cast<std::intptr_t>(memory.data);
   std::intptr_t end = 0;
-  return base > -touched.low && !__builtin_add_overflow(base, touched.high, &end);
+  return base > -low && !__builtin_add_overflow(base, high, &end);
 }
 
 }  // namespace
@@ -81,30 +83,35 @@ std::ptrdiff_t checked_bytes(const layout& memory, const char* name) {
   return bytes;
 }
 
-shape shape_of(const layout& memory) { return shape_of(memory, memory); }
+loop_nest loops_of(const layout& memory) { return loops_of(memory, memory); }
 
-shape shape_of(const layout& src, const layout& dst) {
-  shape form{.run = dst.element_bytes};
+loop_nest loops_of(const layout& src, const layout& dst) {
+  loop_nest loops{.run = dst.element_bytes};
   for (std::size_t axis = 0; axis < dst.extents.size(); ++axis) {
     if (dst.extents[axis] == 1) {
       continue;
     }
     // One axis stays free for `fill` and the kernels, which split a run into words.
-    if (form.rank == max_rank - 1) {
+    if (loops.rank == max_rank - 1) {
       throw invalid_argument(
           fmt::format("ferry: the shape {} has more than {} axes longer than 1; merge some of them",
                       format_extents(dst.extents), max_rank - 1));
     }
-    form.push({dst.extents[axis], src.strides[axis], dst.strides[axis]});
+    loops.push({dst.extents[axis], src.strides[axis], dst.strides[axis]});
   }
-  return form;
+  return loops;
+}
+
+interval bounds_of(const layout& memory) {
+  const loop_nest loops = loops_of(memory);
+  return footprint{position_of(memory.data), loops.run, &loops}.bounds();
 }
 
 void throw_out_of_range(const char* what, std::ptrdiff_t value, std::ptrdiff_t low,
                         std::ptrdiff_t high) {
-  const std::string allowed = low == high         ? fmt::format("{}", low)
-                              : high > most_bytes ? fmt::format("at least {}", low)
-                                                  : fmt::format("from {} to {}", low, high);
+  const std::string allowed = low == high        ? fmt::format("{}", low)
+                              : high > max_bytes ? fmt::format("at least {}", low)
+                                                 : fmt::format("from {} to {}", low, high);
   throw invalid_argument(
       fmt::format("ferry::view: {} is {}, and must be {}", what, value, allowed));
 }

@@ -86,49 +86,39 @@ class sum_search {
 };
 
 void append_terms(footprint touched, std::vector<term>& terms) {
-  const shape* form = touched.part->strided;
-  terms.push_back({1, (form == nullptr ? touched.part->bytes : form->run) - 1});
-  if (form != nullptr) {
-    for (const axis& each : form->axes()) {
-      terms.push_back({std::abs(each.stride(touched.which)), each.extent - 1});
-    }
+  terms.push_back({1, touched.run - 1});
+  for (const axis& each : touched.axes()) {
+    terms.push_back({std::abs(each.stride(touched.which)), each.extent - 1});
   }
-}
-
-std::intptr_t address_of(footprint touched) {
-  return reinterpret_cast<std::intptr_t>(touched.part->address(touched.which));
 }
 
 }  // namespace
 
 overlap find_overlap(footprint a, footprint b) {
-  const reach a_reach = reach_of(*a.part, a.which);
-  const reach b_reach = reach_of(*b.part, b.which);
-  const std::intptr_t a_first = address_of(a) + a_reach.low;
-  const std::intptr_t b_last = address_of(b) + b_reach.high - 1;
-  if (b_last < a_first || address_of(a) + a_reach.high <= address_of(b) + b_reach.low) {
+  if (!a.bounds().meets(b.bounds())) {
     return overlap::no;
   }
-  // Walking up from a's first byte and down from b's last, the two must meet.
+  // They share a byte if steps up from a's first byte and steps down from b's last can add up to
+  // the distance between the two.
   std::vector<term> terms;
   append_terms(a, terms);
   append_terms(b, terms);
-  return sum_search(std::move(terms)).reaches(b_last - a_first);
+  return sum_search(std::move(terms))
+      .reaches(static_cast<std::ptrdiff_t>(b.bounds().end - 1 - a.bounds().begin));
 }
 
 overlap find_overlap(const layout& a, const layout& b) {
   if (std::ranges::count(a.extents, 0) + std::ranges::count(b.extents, 0) > 0) {
     return overlap::no;
   }
-  const shape a_form = shape_of(a);
-  const shape b_form = shape_of(b);
-  const piece first{a.data, a.data, a_form.bytes(), &a_form};
-  const piece second{b.data, b.data, b_form.bytes(), &b_form};
-  return find_overlap({&first, side::src}, {&second, side::src});
+  const loop_nest a_loops = loops_of(a);
+  const loop_nest b_loops = loops_of(b);
+  return find_overlap(footprint{position_of(a.data), a_loops.run, &a_loops},
+                      footprint{position_of(b.data), b_loops.run, &b_loops});
 }
 
-overlap find_self_overlap(const shape& form) {
-  const shape sorted = ordered_by(form, side::dst).form;
+overlap find_self_overlap(const loop_nest& loops) {
+  const loop_nest sorted = ordered_by(loops, side::dst).loops;
   const std::span<const axis> axes = sorted.axes();
   std::vector<term> differences{{1, 2 * (sorted.run - 1)}};
   std::ptrdiff_t inner_span = sorted.run - 1;

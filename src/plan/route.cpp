@@ -1,53 +1,88 @@
 #include "plan/route.hpp"
 
+#include <ferry/error.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
 namespace ferry::detail {
 namespace {
 
-std::ptrdiff_t contiguous_run(const shape& form, side which) {
-  return with_dense_side(ordered_by(form, which).form, opposite(which)).run;
+std::ptrdiff_t longest_contiguous_run(const loop_nest& loops, side which) {
+  return with_dense_side(ordered_by(loops, which).loops, opposite(which)).run;
 }
 
-route across_link(const place& host, side host_side, const shape* strided, bool capturing,
-                  const route_limits& limits) {
+route across_link(const memory_location& host, side host_side, const loop_nest* strided,
+                  const plan_options& options) {
   const route staged = host_side == side::src ? route::staged_up : route::staged_down;
   if (host.kind == memory_kind::pageable) {
     return staged;
   }
-  if (strided == nullptr || capturing) {
+  // A graph cannot replay staging, so it takes a slower route on the stream.
+  if (strided == nullptr || options.capturing) {
     return host.kernel_visible ? route::direct : route::dma;
   }
-  const std::ptrdiff_t shortest =
-      host_side == side::src ? limits.shortest_direct_read : limits.shortest_direct_write;
+  const std::ptrdiff_t shortest = options.limits.shortest_direct_run[host_side];
   const bool suits_kernel =
       strided->run >= shortest ||
-      (strided->run % 4 == 0 && contiguous_run(*strided, host_side) >= shortest);
+      (strided->run % 4 == 0 && longest_contiguous_run(*strided, host_side) >= shortest);
   return host.kernel_visible && suits_kernel ? route::direct : staged;
+}
+
+bool has_cuda_array(const piece_group& group) {
+  return group.ends.src.array != nullptr || group.ends.dst.array != nullptr;
+}
+
+side memory_side_of(const piece_group& group) {
+  return group.ends.src.array != nullptr ? side::dst : side::src;
+}
+
+/// Whether the driver's own copy of a step that would be staged is at least as fast.
+bool driver_is_as_fast(const copy_step& step, const machine_facts& machine,
+                       const plan_options& options) {
+  if (!step.is_plain() || step.where[step.host_side()].partly_pinned) {
+    return false;
+  }
+  const piece_list& pieces = step.pieces;
+  bool dense = true;
+  for (std::ptrdiff_t index = 0; dense && index < pieces.size(); ++index) {
+    dense = pieces.at(index, side::src).strided == nullptr;
+    if (pieces.as_rows() != nullptr) {
+      break;
+    }
+  }
+  // Without kernels, ferry moves pitched rows by the same DMA as the driver does.
+  const bool one_call = pieces.size() == 1 && (dense || !options.may_launch_kernels);
+  const std::ptrdiff_t smallest_staged = options.limits.smallest_staged[step.host_side()];
+  if (one_call && pieces[0].bytes < smallest_staged) {
+    return true;
+  }
+  const link_facts link = machine.link(step.device());
+  // With no workers, the driver's download is as fast as one through the ring.
+  return (one_call && step.way == route::staged_down && link.threads == 1) ||
+         (dense && link.uses_host_page_tables &&
+          pieces.bytes(side::src) / pieces.size() >= smallest_staged);
 }
 
 }  // namespace
 
-std::string_view name_of(route way) noexcept {
-  switch (way) {
-    case route::cpu: return "cpu";
-    case route::direct: return "direct";
-    case route::dma: return "dma";
-    case route::peer: return "peer";
-    case route::staged_up: return "staged up";
-    case route::staged_down: return "staged down";
-    case route::relay: return "relay";
-  }
-  return "";
+bool suits_short_cut(const void* src, const void* dst, std::size_t bytes,
+                     const tuning& limits) noexcept {
+  const auto [low, high] = std::minmax({position_of(src), position_of(dst)});
+  return bytes != 0 && bytes < static_cast<std::size_t>(limits.smallest_staged.src) && low != 0 &&
+         high - low >= bytes;
 }
 
-route choose_route(const place& src, const place& dst, const shape* strided, bool capturing,
-                   const route_limits& limits) noexcept {
+route choose_route(const memory_location& src, const memory_location& dst, const loop_nest* strided,
+                   const plan_options& options) noexcept {
   if (src.on_gpu() != dst.on_gpu()) {
-    return src.on_gpu() ? across_link(dst, side::dst, strided, capturing, limits)
-                        : across_link(src, side::src, strided, capturing, limits);
+    return src.on_gpu() ? across_link(dst, side::dst, strided, options)
+                        : across_link(src, side::src, strided, options);
   }
   if (!src.on_gpu()) {
     const bool both_pinned = src.kind == memory_kind::pinned && dst.kind == memory_kind::pinned;
-    return capturing && both_pinned ? route::dma : route::cpu;
+    return options.capturing && both_pinned ? route::dma : route::cpu;
   }
   const bool two_gpus = src.kind == memory_kind::device && dst.kind == memory_kind::device &&
                         src.device != dst.device;
@@ -57,11 +92,112 @@ route choose_route(const place& src, const place& dst, const shape* strided, boo
   return strided == nullptr ? route::peer : route::relay;
 }
 
-int working_device(const place& src, const place& dst) noexcept {
-  if (dst.kind == memory_kind::device) {
-    return dst.device;
+route choose_route(const piece_group& group, per_side<memory_location>& where,
+                   const loop_nest* strided, const plan_options& options) {
+  if (group.is_plain()) {
+    return choose_route(where.src, where.dst, strided, options);
   }
-  return src.on_gpu() ? src.device : dst.device;
+  if (where.src.on_gpu() && where.dst.on_gpu()) {
+    if (has_cuda_array(group)) {
+      return route::relay;
+    }
+    throw invalid_argument(fmt::format(
+        "ferry: {} becomes {} on the CPU, so one side must be on the host; convert GPU memory "
+        "with a kernel of your own",
+        name_of(group.change.from), name_of(group.change.to)));
+  }
+  // The CPU handles every byte, unless one DMA can take it all to or from a CUDA array.
+  if (!has_cuda_array(group) || group.pieces.size() > 1) {
+    for (const side which : both_sides) {
+      where[which] = where[which].on_gpu() ? where[which] : memory_location();
+    }
+  }
+  return where.src.on_gpu()   ? route::staged_down
+         : where.dst.on_gpu() ? route::staged_up
+                              : route::cpu;
+}
+
+route refine_route(const copy_step& step, const machine_facts& machine,
+                   const plan_options& options) {
+  if (has_cuda_array(step)) {
+    const memory_location& memory = step.where[memory_side_of(step)];
+    const int device = step.where[opposite(memory_side_of(step))].device;
+    const std::ptrdiff_t pitch = pitch_for_array(step);
+    const bool one_dma = memory.kind != memory_kind::pageable &&
+                         (!memory.on_gpu() || memory.device == device) && pitch != 0 &&
+                         pitch <= machine.link(device).max_pitch;
+    return one_dma ? route::dma : step.way;
+  }
+  const bool staged = step.way == route::staged_up || step.way == route::staged_down;
+  return staged && driver_is_as_fast(step, machine, options) ? route::driver : step.way;
+}
+
+std::ptrdiff_t pitch_for_array(const copy_step& step) noexcept {
+  const side memory_side = memory_side_of(step);
+  if (step.pieces.size() > 1 || !step.ends[memory_side].is_memory()) {
+    return 0;
+  }
+  const endpoint& array = step.ends[opposite(memory_side)];
+  const std::ptrdiff_t row_bytes = array.array_extents.back() * array.texel_bytes;
+  const footprint memory = step.pieces.at(0, memory_side);
+  if (memory.strided == nullptr) {
+    return row_bytes;
+  }
+  const std::ptrdiff_t pitch = memory.axes().front().stride(memory_side);
+  return memory.axes().size() == 1 && memory.run == row_bytes && pitch >= row_bytes ? pitch : 0;
+}
+
+bool gpu_access::takes_rows(const axis& along, std::ptrdiff_t run) const noexcept {
+  const auto [least, most] = std::minmax(along.src_stride, along.dst_stride);
+  return least >= run && most <= max_pitch;
+}
+
+gpu_method choose_method(const piece& part, const gpu_access& gpu, const tuning& limits) noexcept {
+  if (part.strided == nullptr) {
+    return gpu.kernels && part.bytes < limits.smallest_piece_with_own_dma
+               ? gpu_method::segment_kernel
+               : gpu_method::dma;
+  }
+  const loop_nest& loops = *part.strided;
+  const bool takes_rows = gpu.takes_rows(loops.axes().back(), loops.run);
+  if (!gpu.kernels) {
+    return takes_rows ? gpu_method::pitched_dma : gpu_method::run_by_run;
+  }
+  // A piece of so few runs is cheaper as part of a shared launch than with one of its own.
+  constexpr std::ptrdiff_t few_runs = 8;
+  if (loops.runs() <= few_runs) {
+    return gpu_method::run_by_run;
+  }
+  return gpu.crosses_link && loops.rank == 1 && loops.run >= limits.narrowest_dma_row && takes_rows
+             ? gpu_method::pitched_dma
+             : gpu_method::strided_kernel;
+}
+
+void refuse_capture(std::string_view what) {
+  throw invalid_argument(
+      fmt::format("ferry: the stream is being captured, and a graph cannot replay {}; capture only "
+                  "copy_async between device and pinned memory, or copy before the capture",
+                  what));
+}
+
+void require_capturable(const memory_location& where) {
+  if (where.kind == memory_kind::pageable) {
+    refuse_capture("ordinary host memory, which the CPU must stage");
+  } else if (where.kind == memory_kind::managed) {
+    refuse_capture("managed memory");
+  }
+}
+
+void require_capturable(const copy_step& step) {
+  require_capturable(step.where.src);
+  require_capturable(step.where.dst);
+  if (step.ends.src.array != nullptr && step.ends.dst.array != nullptr) {
+    refuse_capture("a copy between two CUDA arrays");
+  } else if (has_cuda_array(step) && step.way != route::dma) {
+    refuse_capture("a copy between a CUDA array and memory that is neither dense nor pitched");
+  } else if (step.way == route::peer || step.way == route::relay) {
+    refuse_capture("a copy between two GPUs");
+  }
 }
 
 }  // namespace ferry::detail

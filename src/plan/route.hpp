@@ -1,63 +1,71 @@
 #pragma once
 
-#include "plan/shape.hpp"
-
-#include <ferry/detail/buffer.hpp>
+#include "plan/copy_plan.hpp"
 
 #include <string_view>
 
+// Every choice of how bytes travel is made in route.cpp, by these pure functions.
 namespace ferry::detail {
 
-/// Where one side of a piece lives.
-struct place {
-  memory_kind kind = memory_kind::pageable;
-  /// Of device and managed memory.
-  int device = -1;
-  /// Kernels may use its address. Never true of pageable memory.
-  bool kernel_visible = false;
-  /// Pageable memory with pinned parts, which the driver refuses to copy.
-  bool partly_pinned = false;
+/// Whether a dense copy is so small that it goes straight to the driver, with no plan.
+[[nodiscard]] bool suits_short_cut(const void* src, const void* dst, std::size_t bytes,
+                                   const tuning& limits) noexcept;
 
-  [[nodiscard]] bool on_gpu() const noexcept {
-    return kind == memory_kind::device || kind == memory_kind::managed;
-  }
-  friend bool operator==(const place&, const place&) = default;
+/// The route of a piece that copies memory to memory as it is.
+[[nodiscard]] route choose_route(const memory_location& src, const memory_location& dst,
+                                 const loop_nest* strided, const plan_options& options) noexcept;
+
+/// The route of any piece of `group`. Where pinning makes no difference to it, this drops that
+/// from `where`, so that more pieces share a step.
+///
+/// @throws invalid_argument for a conversion between two GPU arrays.
+[[nodiscard]] route choose_route(const piece_group& group, per_side<memory_location>& where,
+                                 const loop_nest* strided, const plan_options& options);
+
+/// The route of a step once all its pieces are known. A single call of the driver's may beat the
+/// route that they have one by one.
+[[nodiscard]] route refine_route(const copy_step& step, const machine_facts& machine,
+                                 const plan_options& options);
+
+/// The pitch of the memory that a step copies to or from a CUDA array, if it is dense or pitched;
+/// otherwise 0.
+[[nodiscard]] std::ptrdiff_t pitch_for_array(const copy_step& step) noexcept;
+
+/// What a GPU can do with the pieces of one step.
+struct gpu_access {
+  /// Whether its kernels can reach both sides.
+  bool kernels = true;
+  bool crosses_link = false;
+  /// The side that kernels visit in the order of its addresses.
+  side lead = side::dst;
+  std::ptrdiff_t max_pitch = 0;
+
+  /// Whether a 2D DMA takes rows of `run` bytes along this axis.
+  [[nodiscard]] bool takes_rows(const axis& along, std::ptrdiff_t run) const noexcept;
 };
 
-enum class route : unsigned char {
-  /// Host to host, on the workers.
-  cpu,
-  /// On the caller's stream, by DMA or by a kernel.
-  direct,
-  /// On the caller's stream, by DMA alone, since kernels cannot reach the pinned side.
+/// How a GPU moves one piece.
+enum class gpu_method : unsigned char {
+  /// One DMA.
   dma,
-  /// On the caller's stream, from one GPU to another.
-  peer,
-  /// Through the pinned ring.
-  staged_up,
-  staged_down,
-  /// Gathered on one GPU, sent dense, and spread on the other.
-  relay,
+  /// One 2D DMA for each iteration of the outer loops.
+  pitched_dma,
+  /// A kernel that copies a table of contiguous pieces.
+  segment_kernel,
+  /// A kernel that follows the piece's loops.
+  strided_kernel,
+  /// Each run as a contiguous piece of its own.
+  run_by_run,
 };
 
-[[nodiscard]] std::string_view name_of(route way) noexcept;
+[[nodiscard]] gpu_method choose_method(const piece& part, const gpu_access& gpu,
+                                       const tuning& limits) noexcept;
 
-[[nodiscard]] constexpr bool runs_on_stream(route way) noexcept {
-  return way == route::direct || way == route::dma || way == route::peer;
-}
+/// Throws the `invalid_argument` which says that a graph cannot replay `what`.
+[[noreturn]] void refuse_capture(std::string_view what);
 
-/// The shortest contiguous run of pinned memory that the GPU reads, or writes, faster than the
-/// workers can pack it.
-struct route_limits {
-  std::ptrdiff_t shortest_direct_read;
-  std::ptrdiff_t shortest_direct_write;
-};
-
-/// Under `capturing`, prefers a slower route that a graph can replay.
-[[nodiscard]] route choose_route(const place& src, const place& dst, const shape* strided,
-                                 bool capturing, const route_limits& limits) noexcept;
-
-/// The GPU that does the work, or -1 between host memories.
-[[nodiscard]] int working_device(const place& src, const place& dst) noexcept;
+/// @throws invalid_argument for memory or a step that a graph cannot replay.
+void require_capturable(const memory_location& where);
+void require_capturable(const copy_step& step);
 
 }  // namespace ferry::detail

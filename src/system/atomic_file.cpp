@@ -23,9 +23,9 @@ bool is_own_descriptor(const std::filesystem::path& path) {
 }
 
 std::filesystem::path follow_links(std::filesystem::path path, bool past_descriptors) {
-  constexpr int most_links = 40;
+  constexpr int max_links = 40;
   std::error_code ignored;
-  for (int link = 0; link < most_links && std::filesystem::is_symlink(path, ignored) &&
+  for (int link = 0; link < max_links && std::filesystem::is_symlink(path, ignored) &&
                      (past_descriptors || !is_own_descriptor(path));
        ++link) {
     path = path.parent_path() / std::filesystem::read_symlink(path, ignored);

@@ -37,9 +37,17 @@ void watch_process() {
 
 bool in_forked_child() noexcept { return forked.load(std::memory_order_relaxed); }
 
+void require_not_forked() {
+  if (in_forked_child()) {
+    throw error(
+        "ferry: this process was forked after ferry started, and CUDA does not survive a fork; "
+        "start the child with exec or spawn, or fork first");
+  }
+}
+
 unsigned fork_count() noexcept { return forks; }
 
-bool past_cleanup() noexcept {
+bool cuda_unavailable() noexcept {
   return in_forked_child() || exiting.load(std::memory_order_relaxed);
 }
 

@@ -9,11 +9,14 @@ void watch_process();
 /// Whether this is a child forked after `watch_process`. It has no workers, rings or CUDA.
 [[nodiscard]] bool in_forked_child() noexcept;
 
+/// @throws error in such a child.
+void require_not_forked();
+
 /// How often this process has forked since `watch_process`.
 [[nodiscard]] unsigned fork_count() noexcept;
 
 /// Whether CUDA is out of reach, after a fork or during exit. What is held is then left as it is.
-[[nodiscard]] bool past_cleanup() noexcept;
+[[nodiscard]] bool cuda_unavailable() noexcept;
 
 /// Keeps the program's exit from tearing CUDA down under this thread's call, which would crash.
 /// The exit waits a second at most, since the call may be waiting for work that never ends.

@@ -41,8 +41,8 @@ settings read_settings(const environment& lookup) {
   }
   if (const auto text = get("FERRY_THREADS"); !text.empty()) {
     read.threads = whole_number(text);
-    if (!read.threads || *read.threads < 1 || *read.threads > most_threads) {
-      refuse("FERRY_THREADS", text, fmt::format("a whole number from 1 to {}", most_threads));
+    if (!read.threads || *read.threads < 1 || *read.threads > max_threads) {
+      refuse("FERRY_THREADS", text, fmt::format("a whole number from 1 to {}", max_threads));
     }
   }
   if (const auto text = get("FERRY_PINNED_LIMIT"); !text.empty()) {

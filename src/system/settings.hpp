@@ -7,7 +7,7 @@
 namespace ferry::detail {
 
 /// The most threads, the caller's included, that work on one copy.
-inline constexpr int most_threads = 64;
+inline constexpr int max_threads = 64;
 
 enum class backend_kind : unsigned char { cuda, host };
 

@@ -103,22 +103,22 @@ bitmap allowed_near(const std::string& pci_address) {
 
 }  // namespace
 
-int usable_cpus(const cpu_census& census) noexcept {
+int usable_cpus(const cpu_counts& counts) noexcept {
   // A launcher that binds its ranks has shared the machine out already: `allowed` is then smaller.
-  int cpus = std::min(census.allowed, census.machine / census.local_ranks);
-  if (census.quota) {
-    cpus = static_cast<int>(std::min<double>(cpus, *census.quota / census.local_ranks));
+  int cpus = std::min(counts.allowed, counts.machine / counts.local_ranks);
+  if (counts.quota) {
+    cpus = static_cast<int>(std::min<double>(cpus, *counts.quota / counts.local_ranks));
   }
   return std::max(cpus, 1);
 }
 
-const cpu_census& count_cpus() {
-  static const cpu_census census{
+const cpu_counts& count_cpus() {
+  static const cpu_counts counts{
       .machine = hwloc_bitmap_weight(hwloc_topology_get_allowed_cpuset(this_machine().topology)),
       .allowed = hwloc_bitmap_weight(this_machine().allowed.get()),
       .quota = read_cgroup_limits().cpus,
       .local_ranks = current_settings().local_ranks};
-  return census;
+  return counts;
 }
 
 std::size_t usable_memory() {

@@ -7,7 +7,7 @@
 
 namespace ferry::detail {
 
-struct cpu_census {
+struct cpu_counts {
   /// The CPUs of the machine, or of the container.
   int machine = 1;
   /// Those in the process's affinity mask, before OpenMP narrowed it.
@@ -18,9 +18,9 @@ struct cpu_census {
 };
 
 /// How many CPUs this process can keep busy without taking another's.
-[[nodiscard]] int usable_cpus(const cpu_census& census) noexcept;
+[[nodiscard]] int usable_cpus(const cpu_counts& counts) noexcept;
 
-[[nodiscard]] const cpu_census& count_cpus();
+[[nodiscard]] const cpu_counts& count_cpus();
 
 /// The memory that this process may use: the machine's or its cgroup's, shared among the ranks.
 [[nodiscard]] std::size_t usable_memory();

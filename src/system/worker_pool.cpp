@@ -1,7 +1,7 @@
 #include "system/worker_pool.hpp"
 
 #include "system/backoff.hpp"
-#include "system/checkpoint.hpp"
+#include "system/progress_hook.hpp"
 #include "system/settings.hpp"
 
 #include <pthread.h>
@@ -21,14 +21,14 @@ namespace {
 constexpr std::chrono::microseconds linger{500};
 
 // Enough to fill a PCIe 5 link; more only contend for memory.
-constexpr int most_default_threads = 14;
+constexpr int max_default_threads = 14;
 
 std::uint64_t bit(int index) { return std::uint64_t{1} << static_cast<unsigned>(index); }
 
 int default_threads() {
   const int cpus = usable_cpus(count_cpus());
   // With CPUs to spare, leave a few: one descheduled worker holds up the whole ring.
-  return std::min(cpus - cpus / 8, most_default_threads);
+  return std::min(cpus - cpus / 8, max_default_threads);
 }
 
 /// A new thread inherits the mask, and signals sent to the process are the program's to handle.
@@ -74,7 +74,7 @@ worker_pool::worker_pool(cpu_list cpus, int threads)
   }
 }
 
-worker_pool::offer::offer(worker_pool& pool, task_queue& queue, int threads) noexcept
+worker_pool::shared_job::shared_job(worker_pool& pool, task_queue& queue, int threads) noexcept
     : pool_(pool), queue_(queue), helpers_(std::min(threads, pool.threads()) - 1) {
   std::uint64_t in_use = pool.slots_in_use_.load();
   while (helpers_ > 0 && slot_ < 0 && ~in_use != 0) {
@@ -88,7 +88,7 @@ worker_pool::offer::offer(worker_pool& pool, task_queue& queue, int threads) noe
   }
 }
 
-worker_pool::offer::~offer() {
+worker_pool::shared_job::~shared_job() {
   if (slot_ < 0) {
     return;
   }
@@ -103,7 +103,7 @@ worker_pool::offer::~offer() {
   }
 }
 
-bool worker_pool::offer::work() noexcept {
+bool worker_pool::shared_job::work() noexcept {
   if (slot_ >= 0) {
     pool_.wake_for(queue_, helpers_);
   }
@@ -114,9 +114,9 @@ void worker_pool::for_each(std::size_t count, int threads, std::function<void(st
   task_queue queue(std::move(run));
   queue.release(count);
   {
-    offer shared(*this, queue, count > 1 ? threads : 1);
+    shared_job shared(*this, queue, count > 1 ? threads : 1);
     while (shared.work()) {
-      checkpoint::poll();
+      progress_hook::poll();
     }
   }
   queue.rethrow_failure();

@@ -35,13 +35,13 @@ class worker_pool {
   [[nodiscard]] const cpu_list& cpus() const noexcept { return cpus_; }
 
   /// Offers a queue to the workers. Its destructor returns once none of them is in the queue.
-  class offer {
+  class shared_job {
    public:
     /// At most `threads` work on the queue, the caller among them.
-    offer(worker_pool& pool, task_queue& queue, int threads) noexcept;
-    offer(const offer&) = delete;
-    offer& operator=(const offer&) = delete;
-    ~offer();
+    shared_job(worker_pool& pool, task_queue& queue, int threads) noexcept;
+    shared_job(const shared_job&) = delete;
+    shared_job& operator=(const shared_job&) = delete;
+    ~shared_job();
 
     /// Wakes workers for the backlog, and runs one task here if there is one.
     bool work() noexcept;

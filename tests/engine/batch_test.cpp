@@ -1,3 +1,4 @@
+#include "engine/copy.hpp"
 #include "support/random_layout.hpp"
 #include "support/support.hpp"
 
@@ -82,6 +83,36 @@ TEST(Batch, ItsListIsConsumedByTheCall) {
   pieces.reset();
   running.wait();
   EXPECT_TRUE(same(dst.contents(), src.span()));
+}
+
+TEST(Batch, ItsPlanOutlivesTheOperandsAndRunsAgainOnAnyThread) {
+  const small_engine shrunk;
+  constexpr std::size_t count = 50;
+  constexpr std::size_t length = 3000;
+  std::vector<bytes> apart(count, bytes(length));
+  device_array<std::byte, 2> gpu(count, length);
+  const detail::copy_plan plan = [&] {
+    std::vector<std::byte*> table;
+    std::ranges::transform(apart, std::back_inserter(table), [](bytes& row) { return row.data(); });
+    const auto src = rows(table.data(), count, length);
+    const auto dst = indexed(gpu, std::views::iota(std::size_t{0}, count) | std::views::reverse);
+    detail::copy_description pair;
+    pair.add(detail::holder_for<decltype(src)>(src).get(),
+             detail::holder_for<decltype(dst)>(dst).get());
+    return plan_copy(pair, {cudaStreamLegacy, detail::completion::everything});
+  }();
+  for (const std::uint64_t seed : {1U, 2U}) {
+    const bytes expected = random_bytes(count * length, seed);
+    for (std::size_t row = 0; row < count; ++row) {
+      std::copy_n(&expected[(count - 1 - row) * length], length, apart[row].data());
+    }
+    std::async(std::launch::async, [&] {
+      detail::stream_order order(cudaStreamLegacy, detail::completion::everything);
+      execute(plan, order);
+      order.finish();
+    }).get();
+    EXPECT_TRUE(same(peek(gpu.data(), gpu.size()), expected));
+  }
 }
 
 TEST(Batch, NeighbouringAllocationsStayApart) {

@@ -1,5 +1,5 @@
-#include "plan/describe.hpp"
-#include "plan/row_survey.hpp"
+#include "plan/description.hpp"
+#include "plan/overlap_check.hpp"
 #include "support/support.hpp"
 
 #include <ferry/ferry.hpp>
@@ -118,7 +118,7 @@ TEST(Rows, OneByteOfOverlapIsFoundAmongThousandsInNoOrder) {
   }
 }
 
-TEST(Rows, TheSurveyAloneClearsThousandsInNoOrder) {
+TEST(Rows, TheQuickCheckAloneClearsThousandsInNoOrder) {
   constexpr std::ptrdiff_t count = 5000;
   for (const std::ptrdiff_t length : {3, 4096, 32768, 70001}) {
     // Never touched, so it takes no memory.
@@ -131,8 +131,11 @@ TEST(Rows, TheSurveyAloneClearsThousandsInNoOrder) {
     std::ranges::shuffle(table, std::mt19937(1));
     const auto dst = rows(table.data(), count, length);
     const auto apart = [&] {
-      return survey_rows(detail::holder_for<decltype(dst)>(dst).get(), detail::side::dst)
-          .rows_apart;
+      const std::byte value{};
+      const view<const std::byte, 2> src(&value, {count, length}, {0, 0});
+      detail::copy_description pair;
+      pair.add({detail::layout_of(src)}, detail::holder_for<decltype(dst)>(dst).get());
+      return bounds_are_disjoint(std::array{detail::list_side{&pair.plain(), detail::side::dst}});
     };
     EXPECT_TRUE(apart()) << length;
     table.back() = memory.data() + length - 1;
@@ -171,10 +174,9 @@ TEST(Rows, TablesAndPositionsAreNotListedPieceByPiece) {
   const view<int, 2> between(memory[1].data(), {3, 100});
   const auto chosen = indexed(between, {2, 0, 1});
   const auto deferred = []<class Src, class Dst>(const Src& src, const Dst& dst) {
-    detail::copy_list list;
-    return describe_or_defer(detail::holder_for<const Src>(src).get(),
-                             detail::holder_for<const Dst>(dst).get(), list) &&
-           list.pieces().empty();
+    detail::copy_description pair;
+    pair.add(detail::holder_for<const Src>(src).get(), detail::holder_for<const Dst>(dst).get());
+    return pair.plain().as_rows() != nullptr;
   };
   EXPECT_TRUE(deferred(around, between));
   EXPECT_TRUE(deferred(between, around));

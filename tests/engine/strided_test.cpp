@@ -1,5 +1,5 @@
-#include "engine/gpu_copy.hpp"
-#include "engine/staging.hpp"
+#include "engine/copy.hpp"
+#include "engine/stream_copier.hpp"
 #include "plan/extents.hpp"
 #include "support/random_layout.hpp"
 #include "support/support.hpp"
@@ -25,9 +25,10 @@ TEST(Strided, RandomLayoutsMatchANaiveLoop) {
 }
 
 TEST(Strided, OneOrTwoThreadsMatchANaiveLoop) {
-  const small_engine shrunk;
+  detail::tuning limits = small_sizes();
   for (std::uint64_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
-    detail::current_tuning().most_staging_threads = seed % 2 == 0 ? 1 : 2;
+    limits.max_staging_threads = seed % 2 == 0 ? 1 : 2;
+    const detail::scoped_tuning shrunk(limits);
     check_random_copy(seed, {{memory_kind::pageable}, {memory_kind::device}},
                       [](const detail::layout& src, const detail::layout& dst) {
                         detail::copy({src}, {dst}, cudaStreamLegacy,
@@ -42,12 +43,14 @@ TEST(Strided, TheRelayMatchesANaiveLoop) {
   for (std::uint64_t seed = 0; seed < 60 && !HasFailure(); ++seed) {
     check_random_copy(
         seed, {{memory_kind::device}}, [](const detail::layout& src, const detail::layout& dst) {
-          const detail::shape form = detail::shape_of(src, dst);
-          const detail::piece all{src.data, dst.data, form.bytes(), &form};
-          const auto end = [&](detail::side which) {
-            return detail::device_memory_end({all, which, detail::side::dst, true});
-          };
-          detail::relay(end(detail::side::src), 0, end(detail::side::dst), 0, all.bytes);
+          detail::copy_description pair;
+          pair.add({src}, {dst});
+          detail::stream_order order(cudaStreamLegacy, detail::completion::everything);
+          detail::copy_plan plan = plan_copy(pair, order);
+          for (detail::copy_step& step : plan.steps) {
+            step.way = detail::route::relay;
+          }
+          execute(plan, order);
         });
   }
 }
@@ -57,8 +60,9 @@ TEST(Strided, DmaAloneMatchesANaiveLoop) {
   for (std::uint64_t seed = 0; seed < 25 && !HasFailure(); ++seed) {
     check_random_copy(
         seed, {{memory_kind::device}}, [](const detail::layout& src, const detail::layout& dst) {
-          const detail::box all = detail::ordered_by(detail::shape_of(src, dst), detail::side::dst);
-          detail::gpu_copier copier(cudaStreamLegacy, {.kernels = false});
+          const detail::box all = detail::ordered_by(detail::loops_of(src, dst), detail::side::dst);
+          detail::stream_copier copier(detail::active_backend(), cudaStreamLegacy,
+                                       {.kernels = false}, detail::active_tuning());
           copier.add(detail::piece_of(src.data, dst.data, all));
           copier.flush();
           stream_ref(nullptr).synchronize();

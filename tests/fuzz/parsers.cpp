@@ -1,6 +1,5 @@
 // libFuzzer's entry for every parser. Any outcome but a result or a `ferry::error` is a finding.
 #include "io/formats.hpp"
-#include "plan/extents.hpp"
 #include "report/compare.hpp"
 #include "report/host_list.hpp"
 #include "report/page.hpp"
@@ -28,8 +27,8 @@ void unless_refused(const auto& parse) {
 /// Every element must lie within the file.
 void check_arrays(const std::string& path, std::ptrdiff_t size) {
   for (const detail::stored_array& each : detail::read_contents(path).arrays) {
-    const detail::region elements = each.side().elements;
-    const std::ptrdiff_t offset = elements.data - detail::unreal_address();
+    const detail::owned_layout elements = each.as_source().elements;
+    const std::ptrdiff_t offset = each.offset;
     if (elements.bytes() > 0 && (offset < 0 || elements.bytes() > size - offset)) {
       std::abort();
     }

@@ -123,14 +123,14 @@ CUresult pointer_attributes(unsigned count, CUpointer_attribute* names, void** v
 
 void* split_entry(std::string_view symbol) {
   void* found = nullptr;
-  const auto offer = [&](std::string_view name, auto* entry) {
+  const auto shared_job = [&](std::string_view name, auto* entry) {
     found = symbol == name ? reinterpret_cast<void*>(entry) : found;
   };
-  offer("cuDevicePrimaryCtxGetState", primary_state);
-  offer("cuDevicePrimaryCtxRetain", retain_primary);
-  offer("cuDevicePrimaryCtxRelease_v2", release_primary);
-  offer("cuCtxGetDevice", context_device);
-  offer("cuPointerGetAttributes", pointer_attributes);
+  shared_job("cuDevicePrimaryCtxGetState", primary_state);
+  shared_job("cuDevicePrimaryCtxRetain", retain_primary);
+  shared_job("cuDevicePrimaryCtxRelease_v2", release_primary);
+  shared_job("cuCtxGetDevice", context_device);
+  shared_job("cuPointerGetAttributes", pointer_attributes);
   return found;
 }
 

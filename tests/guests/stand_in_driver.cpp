@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -118,7 +119,7 @@ void copy(const copy_call& call, bool per_thread) {
   const std::shared_lock lock(copies);
   cudaStream_t stream = queue_of(call.stream, per_thread);
   const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
-  ferry::detail::shape rows{.run = number(call.width)};
+  ferry::detail::loop_nest rows{.run = number(call.width)};
   rows.push({number(call.rows), number(call.src.pitch), number(call.dst.pitch)});
   const bool queued_at_once = call.asynchronous && !is_a(call.dst.data, memory_kind::pageable);
   if (gpu->is_capturing(stream)) {
@@ -196,7 +197,7 @@ CUresult cuDeviceGetPCIBusId(char* text, int /*length*/, CUdevice /*device*/) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*device*/) {
   const bool lacks = which == CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES &&
                      std::getenv("STAND_IN_SHARES_PAGE_TABLES") == nullptr;
-  return attempt([=] { *value = lacks ? 0 : 1; });
+  return attempt([=] { *value = lacks ? 0 : INT_MAX; });
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {

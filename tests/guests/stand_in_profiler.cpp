@@ -29,8 +29,8 @@ void report_upload(const cuMemcpyHtoD_v2_params& call, std::uint64_t start,
                    std::uint32_t correlation) {
   std::uint8_t* buffer = nullptr;
   std::size_t bytes = 0;
-  std::size_t most_records = 0;
-  request_buffer(&buffer, &bytes, &most_records);
+  std::size_t max_records = 0;
+  request_buffer(&buffer, &bytes, &max_records);
   CUpti_ActivityMemcpy5 record{};
   record.kind = CUPTI_ACTIVITY_KIND_MEMCPY;
   record.copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD;

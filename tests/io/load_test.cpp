@@ -22,9 +22,6 @@ std::vector<T> counting(std::size_t count) {
   return values;
 }
 
-/// Lasts until the `small_engine` in scope ends.
-void restream_at_once() { detail::current_tuning().slack_to_restream = {}; }
-
 class Files : public testing::Test {
  protected:
   std::string put(const std::string& name, const std::string& contents) const {
@@ -56,9 +53,6 @@ TEST_F(Files, RandomSlicesMatchANaiveLoopInEveryMemory) {
       ferry::open(put("a", npy_file(npy_dict("<i4", "(9, 70, 1100)"), raw(values)))).get<int, 3>();
   std::mt19937_64 random(1);
   for (int round = 0; round < 60; ++round) {
-    if (round == 30) {
-      restream_at_once();
-    }
     auto part = stored;
     view<const int, 3> reference(values.data(), whole);
     for (int axis = 0; axis < 3; ++axis) {
@@ -87,9 +81,8 @@ TEST_F(Files, RandomSlicesMatchANaiveLoopInEveryMemory) {
 }
 
 TEST_F(Files, StreamingInSeveralPassesKeepsEveryValue) {
-  const small_engine restores_the_tuning;
-  detail::current_tuning() = {.smallest_task = 128 * kib, .upload_window = 256 * kib};
-  restream_at_once();
+  const detail::scoped_tuning small_window(
+      {.smallest_task = 128 * kib, .upload_window = 256 * kib});
   constexpr std::size_t count = 600'001;
   save(folder / "a", {{"x", counting<float>(count)}});
   const file model = ferry::open(folder / "a");

@@ -155,10 +155,10 @@ TEST_F(Pool, PinnedBlocksPastTheBoundGoWhenTheirWorkEnds) {
   held.open();
   const std::size_t bound = 256 * detail::page_bytes();
   for (detail::backoff wait;
-       detail::budget_share::taken() > bound && wait.waited() < std::chrono::seconds(20);) {
+       detail::pinned_reservation::taken() > bound && wait.waited() < std::chrono::seconds(20);) {
     wait.pause();
   }
-  EXPECT_EQ(detail::budget_share::taken(), bound);
+  EXPECT_EQ(detail::pinned_reservation::taken(), bound);
 }
 
 TEST_F(Pool, TheAllocatorPinsAVector) {

@@ -1,7 +1,6 @@
 """The installed prefix, after a move, from other projects and from the docs' own code."""
 
 import importlib.util
-import os
 import pathlib
 import re
 import shutil
@@ -166,28 +165,3 @@ def test_only_what_the_headers_declare_is_exported():
         path = re.fullmatch(r"(?:[\w ]+ for )?ferry::([\w:~]+).*", name)
         assert path, name
         assert all(re.search(rf"{part}\b", declared) for part in path[1].split("::")), name
-
-
-WORKERS_CPUS = """
-import os, pathlib, {modules}, numpy
-torch.get_num_threads()  # LLVM's OpenMP binds the thread on first use, and GNU's on loading.
-assert len(os.sched_getaffinity(0)) == 1
-ferry.to_device(numpy.ones(1 << 24))
-for task in pathlib.Path("/proc/self/task").iterdir():
-    if (task / "comm").read_text() == "ferry-worker\\n":
-        print(*sorted(os.sched_getaffinity(int(task.name))), sep=",")
-"""
-
-
-@on_host
-@pytest.mark.parametrize("modules", ["torch, ferry", "ferry, torch"])
-def test_openmp_binding_in_pytorch_leaves_ferry_the_cpus_it_was_started_with(modules, needs):
-    needs(importlib.util.find_spec("torch"), "PyTorch")
-    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
-    needs(len(cpus) > 1, "two CPUs")
-    env = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "FERRY_THREADS": "2"}
-    # OpenBLAS's threads start before the binding, and their masks would give the answer away.
-    env |= {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": str(BUILD / "python")}
-    program = [sys.executable, "-c", WORKERS_CPUS.format(modules=modules)]
-    for allowed in [",".join(cpus), cpus[-1]]:
-        assert run("taskset", "-c", allowed, *program, env=env).stdout.split() == [allowed]

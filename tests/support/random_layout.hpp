@@ -66,12 +66,12 @@ struct random_layout {
   std::size_t allocation = 0;
 };
 
-/// Up to six axes, with up to about `most_elements` in all.
-inline numbers random_extents(std::mt19937_64& random, std::ptrdiff_t most_elements) {
+/// Up to six axes, with up to about `max_elements` in all.
+inline numbers random_extents(std::mt19937_64& random, std::ptrdiff_t max_elements) {
   numbers extents(static_cast<std::size_t>(between(random, 0, 6)));
   for (std::ptrdiff_t& extent : extents) {
-    extent = between(random, 1, std::min(most_elements, one_of(random, numbers{3, 10, 70, 2000})));
-    most_elements /= extent;
+    extent = between(random, 1, std::min(max_elements, one_of(random, numbers{3, 10, 70, 2000})));
+    max_elements /= extent;
   }
   std::ranges::shuffle(extents, random);
   return extents;

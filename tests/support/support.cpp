@@ -148,18 +148,19 @@ std::function<void()> capture(cudaStream_t stream, const std::function<void()>& 
   };
 }
 
-small_engine::small_engine() {
-  detail::tuning& limits = detail::current_tuning();
-  limits.smallest_staged = limits.smallest_staged_download = limits.largest_upload_task = 2 * kib;
+detail::tuning small_sizes() {
+  detail::tuning limits;
+  limits.smallest_staged.src = limits.smallest_staged.dst = limits.largest_upload_task = 2 * kib;
   limits.smallest_task = limits.largest_demoted_task = kib;
   limits.demoted_window = 32 * kib;
-  limits.largest_task = limits.bytes_per_thread = limits.shortest_run = 4 * kib;
-  limits.longest_run = limits.shortest_dma = 16 * kib;
+  limits.largest_task = limits.bytes_per_thread = limits.smallest_dma = 4 * kib;
+  limits.largest_dma = limits.smallest_piece_with_own_dma = 16 * kib;
   limits.smallest_chunk = 16 * kib;
-  limits.streamed_head = limits.streamed_tail = limits.lone_run = 8 * kib;
+  limits.streamed_head = limits.streamed_tail = limits.dma_with_few_threads = 8 * kib;
   limits.fewest_threads_for_cached_upload = 2;
   limits.upload_window = limits.download_window = limits.smallest_cached_upload =
       limits.smallest_streamed_destination = 64 * kib;
+  return limits;
 }
 
 testing::AssertionResult mentions(std::string_view text,

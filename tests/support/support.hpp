@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/host/host_backend.hpp"
-#include "engine/tuning.hpp"
+#include "engine/active_tuning.hpp"
 
 #include <ferry/error.hpp>
 #include <ferry/stream.hpp>
@@ -107,16 +107,13 @@ class gate {
 /// Captures what `record` queues on `stream`, and returns a function that replays it and waits.
 std::function<void()> capture(cudaStream_t stream, const std::function<void()>& record);
 
-/// Shrinks the engine's sizes, so that a few hundred kilobytes wrap the ring and use the workers.
-class small_engine {
- public:
-  small_engine();
-  small_engine(const small_engine&) = delete;
-  small_engine& operator=(const small_engine&) = delete;
-  ~small_engine() { detail::current_tuning() = before_; }
+/// Sizes so small that a few hundred kilobytes wrap the ring and use the workers.
+detail::tuning small_sizes();
 
- private:
-  detail::tuning before_ = detail::current_tuning();
+/// Gives every call those sizes, while it lives.
+class small_engine : detail::scoped_tuning {
+ public:
+  small_engine() : scoped_tuning(small_sizes()) {}
 };
 
 testing::AssertionResult mentions(std::string_view text,

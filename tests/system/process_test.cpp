@@ -42,7 +42,7 @@ bool main_thread_is_asleep() {
     const detail::exit_delay call;
     in_call.test_and_set();
     // An exit that did not wait for this call would end the process without going to sleep.
-    while (!detail::past_cleanup() || !main_thread_is_asleep()) {
+    while (!detail::cuda_unavailable() || !main_thread_is_asleep()) {
       std::this_thread::yield();
     }
     try {

@@ -52,7 +52,7 @@ arena::arena(memory_kind kind, std::size_t largest_region, pin_flags flags, cach
   } else {
     data_ = {static_cast<std::byte*>(detail::active_backend().allocate(kind, bytes_, flags)),
              [kind](std::byte* data) {
-               detail::attempt([&] { detail::active_backend().release(kind, data); });
+               detail::ignore_errors([&] { detail::active_backend().release(kind, data); });
              }};
   }
   if (kind != memory_kind::device) {

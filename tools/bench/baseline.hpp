@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/shape.hpp"
+#include "plan/loop_nest.hpp"
 
 #include <cuda_runtime_api.h>
 

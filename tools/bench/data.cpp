@@ -17,16 +17,16 @@
 namespace ferry::tools {
 
 // A suite holds a source, a destination and a copy to verify, of each kind of memory.
-constexpr std::size_t most_buffers = 12;
+constexpr std::size_t max_buffers = 12;
 
-std::size_t largest_buffer() { return detail::usable_memory() / most_buffers; }
+std::size_t largest_buffer() { return detail::usable_memory() / max_buffers; }
 
 void require_room(std::size_t bytes) {
   if (bytes > largest_buffer()) {
     throw out_of_memory(fmt::format(
         "ferry bench: buffers of {} need about {} times that in host memory, and this process may "
         "use {}; give a smaller --size",
-        detail::format_byte_size(bytes), most_buffers,
+        detail::format_byte_size(bytes), max_buffers,
         detail::format_byte_size(detail::usable_memory())));
   }
 }

@@ -4,7 +4,7 @@
 #include "bench/copy_cases.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
-#include "engine/tuning.hpp"
+#include "engine/active_tuning.hpp"
 #include "memory/workers.hpp"
 
 #include <ferry/copy.hpp>
@@ -37,18 +37,6 @@ bench_case both_ways(const std::string& name, const bench_case& up, const bench_
               },
           .verify = [=] { return up.verify() && down.verify(); }};
 }
-
-/// Limits the number of threads that staged copies use, while it lives.
-class thread_limit {
- public:
-  explicit thread_limit(int threads) { limit_ = threads; }
-  thread_limit(const thread_limit&) = delete;
-  thread_limit& operator=(const thread_limit&) = delete;
-  ~thread_limit() { limit_ = detail::most_threads; }
-
- private:
-  int& limit_ = detail::current_tuning().most_staging_threads;
-};
 
 arena_pair arenas_on(int device, std::size_t bytes) {
   const detail::device_scope scope(device);
@@ -123,7 +111,7 @@ void measure_workers(bench_run& run) {
   const auto most = static_cast<std::size_t>(detail::workers_for(run.options().device).threads());
   text_table rows{{"threads", "up", "down"}};
   for (const std::size_t threads : sizes_up_to(most, {1, 2, 4, 6, 8, 12, 16, 24, 32})) {
-    const thread_limit limit(static_cast<int>(threads));
+    const detail::scoped_tuning limit({.max_staging_threads = static_cast<int>(threads)});
     rows.push_back({std::to_string(threads)});
     for (const bool up : {true, false}) {
       const std::array cases{ferry_copy_case("ferry", endpoints_for(up, pageable, device), bytes)};

@@ -64,9 +64,9 @@ bench_case matrices::matmul_case(const std::string& name, bool writes_gpu,
       baseline::memcpy(gpu_c_.data(), c_.get(), gpu_c_.size_bytes());
     }
     // FP32 stays well under this at any of these sizes, and TF32 does not.
-    constexpr double most_error = 2e-5;
+    constexpr double max_error = 2e-5;
     errors_[name] = sampled_error();
-    return errors_[name] < most_error;
+    return errors_[name] < max_error;
   };
   return {name, std::move(run), poison, verify};
 }

@@ -114,9 +114,9 @@ class scramble_job {
     const detail::piece all{detail::erase_pointer(in), detail::erase_pointer(out),
                             static_cast<std::ptrdiff_t>(count * sizeof(word))};
     simulator->enqueue(queue, [simulator, all, count, device = current_device().get()] {
-      const word* from = words(simulator->memory().reveal(all, detail::side::src, device));
+      const word* from = words(simulator->memory().host_address(all, detail::side::src, device));
       std::transform(from, from + count,
-                     words(simulator->memory().reveal(all, detail::side::dst, device)),
+                     words(simulator->memory().host_address(all, detail::side::dst, device)),
                      [](word value) { return value * scramble_factor + scramble_increment; });
     });
   }

@@ -34,7 +34,7 @@ struct row_layout {
 
   [[nodiscard]] bench_case by_cuda(endpoints ends) const {
     const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
-    detail::shape form{.run = number(width)};
+    detail::loop_nest form{.run = number(width)};
     form.push({number(count), number(src_pitch), number(dst_pitch)});
     return copy_case("cudaMemcpy2D", ends, pattern(), [form](const std::byte* src, std::byte* dst) {
       baseline::memcpy_2d({src, dst, form.bytes(), &form});

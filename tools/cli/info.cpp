@@ -57,7 +57,7 @@ void print_device(int device) {
 }
 
 void print_host() {
-  const detail::cpu_census& cpus = detail::count_cpus();
+  const detail::cpu_counts& cpus = detail::count_cpus();
   fmt::print("\nHost: {}\n", host_name());
   line("processor",
        fmt::format("{}, {} copies", detail::cpu_model(), detail::vector_units().front().name));
@@ -67,7 +67,7 @@ void print_host() {
                            cpus.local_ranks));
   line("NUMA nodes", std::to_string(detail::numa_nodes().size()));
   line("huge pages", huge_page_mode().value_or("unknown"));
-  line("pinned budget", format_byte_size(detail::budget_share::limit()));
+  line("pinned budget", format_byte_size(detail::pinned_reservation::limit()));
 }
 
 }  // namespace

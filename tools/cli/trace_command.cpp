@@ -68,7 +68,7 @@ variables injection_variables(const fs::path& recordings, traced_run& run) {
 }
 
 void print_summary(const traced_run& run, bool rates_of_cpu) {
-  constexpr std::size_t most_shown = 10;
+  constexpr std::size_t max_shown = 10;
   fmt::print(stderr, "\nferry trace: {} finding(s) in {}, from {} process(es) that used CUDA\n",
              run.findings.size(), format_seconds(run.seconds), run.processes);
   if (run.problem) {
@@ -77,15 +77,15 @@ void print_summary(const traced_run& run, bool rates_of_cpu) {
   if (rates_of_cpu) {
     fmt::print(stderr, "The savings come from the {}\n", cpu_figures_note);
   }
-  for (std::size_t index = 0; index < std::min(run.findings.size(), most_shown); ++index) {
+  for (std::size_t index = 0; index < std::min(run.findings.size(), max_shown); ++index) {
     const waste& each = run.findings[index];
     fmt::print(stderr, "\n{:>2}. {}: {}, expected saving {}\n    {} {}, {}\n    at {}\n    {}\n",
                index + 1, each.id, format_seconds(each.seconds),
                each.saving ? format_seconds(*each.saving) : "unknown", each.count, each.what,
                detail::format_byte_size(each.bytes), printable(each.site), each.remedy);
   }
-  if (run.findings.size() > most_shown) {
-    fmt::print(stderr, "\n--json has the other {}.\n", run.findings.size() - most_shown);
+  if (run.findings.size() > max_shown) {
+    fmt::print(stderr, "\n--json has the other {}.\n", run.findings.size() - max_shown);
   }
 }
 

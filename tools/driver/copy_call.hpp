@@ -1,5 +1,7 @@
 #pragma once
 
+#include "plan/tuning.hpp"
+
 #include <cuda.h>
 
 #include <cstddef>
@@ -34,9 +36,9 @@ struct copy_call {
   }
 };
 
-/// Smaller copies are as fast in the driver.
-inline constexpr std::size_t smallest_accelerated = std::size_t{1} << 20U;
-inline constexpr std::size_t smallest_accelerated_download = 2 * smallest_accelerated;
+/// The planner gives smaller copies to the driver, so they are passed on before one is loaded.
+inline constexpr std::size_t smallest_accelerated = detail::default_smallest_staged.src;
+inline constexpr std::size_t smallest_accelerated_download = detail::default_smallest_staged.dst;
 
 inline std::byte* address_of(CUdeviceptr address) noexcept {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)

@@ -70,16 +70,17 @@ driver_backend::driver_backend() {
   for (CUdevice gpu = 0; gpu < count; ++gpu) {
     std::array<char, 32> address{};
     FERRY_DRIVER(cuDeviceGetPCIBusId, address.data(), static_cast<int>(address.size()), gpu);
-    const auto has = [gpu](CUdevice_attribute feature) {
+    const auto attribute = [gpu](CUdevice_attribute feature) {
       int value = 0;
       FERRY_DRIVER(cuDeviceGetAttribute, &value, feature, gpu);
-      return value != 0;
+      return value;
     };
     detail::device_properties& facts = gpus_.emplace_back();
     facts.pci_address = address.data();
-    facts.registers_host_memory = has(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
+    facts.max_pitch = attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH);
+    facts.registers_host_memory = attribute(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED) != 0;
     facts.uses_host_page_tables =
-        has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
+        attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0;
   }
   slots_ = std::vector<context_slot>(gpus_.size() * contexts_per_gpu);
   detail::watch_process();
@@ -155,8 +156,25 @@ const detail::device_properties& driver_backend::properties(int device) {
 
 int driver_backend::current_device() { return current_slot; }
 
+void driver_backend::set_device(int device) {
+  const std::scoped_lock lock(mutex_);
+  FERRY_DRIVER(cuCtxSetCurrent, slots_.at(static_cast<std::size_t>(device)).context);
+  current_slot = device;
+}
+
 std::uint64_t driver_backend::context_id(int device) noexcept {
   return slots_[static_cast<std::size_t>(device)].id;
+}
+
+void* driver_backend::allocate(detail::memory_kind /*pinned*/, std::size_t bytes,
+                               pin_flags /*flags*/) {
+  void* data = nullptr;
+  FERRY_DRIVER(cuMemHostAlloc, &data, bytes, unsigned{CU_MEMHOSTALLOC_PORTABLE});
+  return data;
+}
+
+void driver_backend::release(detail::memory_kind /*pinned*/, void* data) {
+  FERRY_DRIVER(cuMemFreeHost, data);
 }
 
 void driver_backend::register_host(void* data, std::size_t bytes, pin_flags /*flags*/) {
@@ -168,12 +186,12 @@ void driver_backend::unregister_host(void* data) { FERRY_DRIVER(cuMemHostUnregis
 detail::pointer_info driver_backend::locate(const void* address) {
   const std::optional<detail::pointer_info> found = locate_in_driver(address);
   if (!found) {
-    refuse();
+    throw error("ferry run: the driver does not say where this memory is");
   }
   return *found;
 }
 
-cudaStream_t driver_backend::create_stream(bool /*urgent*/) {
+cudaStream_t driver_backend::create_stream(bool /*high_priority*/) {
   CUstream stream = nullptr;
   FERRY_DRIVER(cuStreamCreate, &stream, unsigned{CU_STREAM_NON_BLOCKING});
   return stream;
@@ -232,15 +250,4 @@ void driver_backend::copy_rows(const detail::piece& rows, cudaStream_t stream) {
   FERRY_DRIVER(cuMemcpy2DAsync_v2, &request, stream);
 }
 
-void driver_backend::refuse() { throw error("ferry run: this copy needs more than staging"); }
-
 }  // namespace ferry::tools
-
-// These take the place of backend/backend.cpp, and so keep the other back ends out of the library.
-namespace ferry::detail {
-
-backend& active_backend() { return tools::driver_backend::get(); }
-
-bool backend_started() noexcept { return true; }
-
-}  // namespace ferry::detail

@@ -1,8 +1,6 @@
 // Sends another program's copy through ferry's staging, with the driver's ordering.
-#include "engine/cpu_copy.hpp"
-#include "engine/lane.hpp"
-#include "engine/log.hpp"
-#include "engine/staging.hpp"
+#include "engine/executor.hpp"
+#include "engine/stream_set.hpp"
 #include "memory/workers.hpp"
 #include "run/driver_backend.hpp"
 #include "run/protocol.hpp"
@@ -14,33 +12,22 @@ namespace ferry::tools {
 namespace {
 
 using detail::memory_kind;
-using detail::piece;
-using detail::side;
 
 constexpr std::chrono::microseconds idle_stream_latency{200};
 constexpr std::chrono::seconds longest_wait_for_topology{5};
 
-/// Copies to or from device memory by DMA alone. A packing kernel would first have to be loaded,
-/// and loading a module waits for the whole GPU.
-class dma_end final : public detail::device_end {
+/// Answers the planner's questions for the program's current context.
+class driver_facts final : public detail::machine_facts {
  public:
-  explicit dma_end(detail::leg memory) : memory_(std::move(memory)) {}
-
-  [[nodiscard]] bool takes_any_wire() const noexcept override { return true; }
-
-  void enqueue(detail::byte_range range, std::byte* wire, cudaStream_t stream) const override {
-    memory_.for_each_piece(range, wire, [stream](const piece& part) {
-      if (part.strided == nullptr) {
-        driver_backend::get().copy(part.src, part.dst, static_cast<std::size_t>(part.bytes),
-                                   stream);
-      } else {
-        driver_backend::get().copy_rows(part, stream);
-      }
-    });
+  [[nodiscard]] detail::pointer_info locate(detail::interval range) const override {
+    detail::pointer_info found = driver_backend::get().locate(detail::address_at(range.begin));
+    found.device = driver_backend::get().current_device();
+    return found;
   }
 
- private:
-  detail::leg memory_;
+  [[nodiscard]] detail::link_facts link(int device) const override {
+    return detail::link_facts_of(device, driver_backend::get());
+  }
 };
 
 /// Puts this thread in relaxed capture mode while it lives. In the default mode, ferry's waits
@@ -77,7 +64,7 @@ bool knows_topology() {
   static constinit std::atomic_flag read;
   static constinit std::atomic_flag overdue;
   if (!read.test() && !claimed.test_and_set()) {
-    detail::attempt([] { static_cast<void>(detail::count_cpus()); });
+    detail::ignore_errors([] { static_cast<void>(detail::count_cpus()); });
     read.test_and_set();
   }
   for (detail::backoff wait; !read.test() && !overdue.test(); wait.pause()) {
@@ -95,7 +82,7 @@ bool wait_for_earlier_work(const copy_call& call, bool up) {
   driver_backend& gpu = driver_backend::get();
   // The event comes from a pool, because creating or destroying one waits for every copy that other
   // threads have in the driver.
-  detail::lane spare;
+  detail::stream_set spare(gpu);
   spare.mark_idle();
   cudaEvent_t earlier = spare.event(0);
   gpu.record(earlier, call.stream);
@@ -111,27 +98,23 @@ bool wait_for_earlier_work(const copy_call& call, bool up) {
   return true;
 }
 
-void move_bytes(const copy_call& call, bool up) {
+detail::copy_plan plan_for(const copy_call& call) {
   const auto number = [](std::size_t value) { return static_cast<std::ptrdiff_t>(value); };
-  detail::shape rows{.run = number(call.width)};
-  rows.push({number(call.rows), number(call.src.pitch), number(call.dst.pitch)});
-  const piece all{call.src.data, call.dst.data, number(call.bytes()),
-                  call.has_gaps() ? &rows : nullptr};
-  if (detail::logging()) {
-    detail::log_route(up ? "staged up" : "staged down", up ? "pageable" : "device",
-                      up ? "device" : "pageable", all);
-  }
-  if (!up) {
-    detail::prefault_destinations(all, driver_backend::get().current_device());
-  }
-  const side host = up ? side::src : side::dst;
-  stage(up ? detail::direction::up : detail::direction::down,
-        detail::host_memory_end({all, host, host, true}),
-        dma_end({all, opposite(host), host, true}), all.bytes);
+  const std::array extents{number(call.rows), number(call.width)};
+  const std::array src_strides{number(call.src.pitch), number(1)};
+  const std::array dst_strides{number(call.dst.pitch), number(1)};
+  detail::copy_description copy;
+  copy.add({{call.src.data, 1, extents, src_strides}}, {{call.dst.data, 1, extents, dst_strides}});
+  return make_plan(copy, driver_facts(), {.may_launch_kernels = false});
+}
+
+bool is_staged(const detail::copy_plan& plan) {
+  const detail::route way = plan.steps.front().way;
+  return way == detail::route::staged_up || way == detail::route::staged_down;
 }
 
 std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
-  if (detail::past_cleanup()) {
+  if (detail::cuda_unavailable()) {
     return outcome::no_engine;
   }
   driver_backend& gpu = driver_backend::get();
@@ -151,55 +134,58 @@ std::optional<outcome> reason_to_refuse(const copy_call& call, bool up) {
   if (!within_bounds(call, up)) {
     return outcome::unusual;
   }
-  if (!call.has_gaps() && gpu.properties(gpu.current_device()).uses_host_page_tables) {
-    return outcome::shared_page_tables;
-  }
   if (!knows_topology()) {
     return outcome::no_engine;
   }
-  if (!up && detail::workers_for(gpu.current_device()).threads() == 1) {
-    return outcome::one_cpu;
+  if (is_staged(plan_for(call))) {
+    return std::nullopt;
   }
-  return std::nullopt;
+  const bool shares_tables = gpu.properties(gpu.current_device()).uses_host_page_tables;
+  return shares_tables ? outcome::shared_page_tables : outcome::one_cpu;
 }
 
 outcome accelerate(const copy_call& call, bool up) {
   // An exit or a capture may have begun while this thread waited for the stream lock.
-  if (detail::past_cleanup()) {
+  if (detail::cuda_unavailable()) {
     return outcome::no_engine;
   }
   const relaxed_capture_scope relaxed;
   if (driver_backend::get().is_capturing(call.stream)) {
     return outcome::captured;
   }
+  // Another thread may have pinned the memory meanwhile.
+  const detail::copy_plan plan = plan_for(call);
+  if (!is_staged(plan)) {
+    return outcome::pinned;
+  }
   if (!wait_for_earlier_work(call, up)) {
     return outcome::busy_stream;
   }
-  move_bytes(call, up);
+  execute_staged(plan, driver_backend::get());
   return up ? outcome::accelerated_up : outcome::accelerated_down;
 }
 
 std::optional<outcome> refuse(const copy_call& call, bool up) noexcept {
   std::optional<outcome> reason = outcome::failed;
-  detail::attempt([&] { reason = reason_to_refuse(call, up); });
+  detail::ignore_errors([&] { reason = reason_to_refuse(call, up); });
   return reason;
 }
 
 outcome copy(const copy_call& call, bool up) noexcept {
   // The source is intact after any failure, so the driver can start the copy again.
   outcome result = outcome::failed;
-  detail::attempt([&] { result = accelerate(call, up); });
+  detail::ignore_errors([&] { result = accelerate(call, up); });
   return result;
 }
 
 std::uint64_t id_of(CUcontext context) noexcept {
   std::uint64_t id = 0;
-  detail::attempt([&] { id = driver_backend::get().id_of(context); });
+  detail::ignore_errors([&] { id = driver_backend::get().id_of(context); });
   return id;
 }
 
 void forget(std::uint64_t destroyed) noexcept {
-  detail::attempt([&] { driver_backend::get().forget(destroyed); });
+  detail::ignore_errors([&] { driver_backend::get().forget(destroyed); });
 }
 
 }  // namespace

@@ -160,12 +160,12 @@ void on_call(void* /*user*/, CUpti_CallbackDomain /*domain*/, CUpti_CallbackId i
   });
 }
 
-void lend_buffer(std::uint8_t** buffer, std::size_t* bytes, std::size_t* most_records) {
+void lend_buffer(std::uint8_t** buffer, std::size_t* bytes, std::size_t* max_records) {
   // Small, since a process that is killed loses the records of its last one.
   constexpr std::size_t buffer_bytes = 32768;
   *buffer = static_cast<std::uint8_t*>(std::malloc(buffer_bytes));
   *bytes = *buffer == nullptr ? 0 : buffer_bytes;
-  *most_records = 0;
+  *max_records = 0;
 }
 
 recording::direction direction_of(unsigned copy_kind) {

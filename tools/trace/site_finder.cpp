@@ -51,8 +51,8 @@ std::optional<recording::frame> site_finder::frame_at(void* address) {
     return known->second;
   }
   // A program with a JIT compiler keeps making new addresses, so the cache has a limit.
-  constexpr std::size_t most_frames = 65536;
-  if (frames_.size() == most_frames) {
+  constexpr std::size_t max_frames = 65536;
+  if (frames_.size() == max_frames) {
     frames_.clear();
   }
   return frames_[address] = look_up(address);

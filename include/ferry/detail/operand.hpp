@@ -53,8 +53,6 @@ struct operand {
   /// Rows that lie apart: `elements` gives only the extents.
   const void* row_table = nullptr;
   row_reader read_rows = nullptr;
-  /// Empty unless the table is plain memory, which ferry's own threads may read.
-  std::span<const std::byte> table_memory = {};
 
   /// Only these positions of the first axis of `elements`.
   bool is_indexed = false;
@@ -64,7 +62,7 @@ struct operand {
   cudaArray_t array = nullptr;
   int array_device = -1;
 
-  /// A source in a file: `elements` gives positions, not addresses.
+  /// A source in a file: `elements` gives only the extents and strides.
   const stored_form* stored = nullptr;
 };
 

@@ -19,32 +19,32 @@ __global__ void __launch_bounds__(threads)
     add_words(const std::byte* a, const std::byte* b, std::byte* c, const Nest inputs,
               const Nest output) {
   using word = lanes<T, Count>;
-  const unsigned turn = blockIdx.x * threads + threadIdx.x;
-  if (turn >= output.turns) {
+  const unsigned iteration = blockIdx.x * threads + threadIdx.x;
+  if (iteration >= output.iterations) {
     return;
   }
-  const offsets from = inputs.at(turn);
+  const offsets from = inputs.at(iteration);
   word sum = *reinterpret_cast<const word*>(a + from.src);
   const word other = *reinterpret_cast<const word*>(b + from.dst);
 #pragma unroll
   for (int lane = 0; lane < Count; ++lane) {
     sum.values[lane] += other.values[lane];
   }
-  *reinterpret_cast<word*>(c + output.at(turn).dst) = sum;
+  *reinterpret_cast<word*>(c + output.at(iteration).dst) = sum;
 }
 
 template <class T, int Count>
 void launch_words(const addition& sum, cudaStream_t stream) {
   constexpr std::ptrdiff_t word_bytes = Count * sizeof(T);
   std::ptrdiff_t done = 0;
-  for_each_launch(sum.output, most_words_per_launch * word_bytes, [&](const box& out) {
-    const box in = leading_box(sum.inputs, {done, out.form.bytes()});
-    with_word_loops(out.form, word_bytes, [&]<class Nest>(const Nest& output) {
-      launch(add_words<T, Count, Nest>, divide_up(output.turns, threads), threads, 0, stream,
+  for_each_launch(sum.output, max_words_per_launch * word_bytes, [&](const box& out) {
+    const box in = leading_box(sum.inputs, {done, out.loops.bytes()});
+    with_word_loops(out.loops, word_bytes, [&]<class Nest>(const Nest& output) {
+      launch(add_words<T, Count, Nest>, divide_up(output.iterations, threads), threads, 0, stream,
              sum.a + in.src_offset, sum.b + in.dst_offset, sum.c + out.dst_offset,
-             Nest::over_words(in.form, word_bytes), output);
+             Nest::over_words(in.loops, word_bytes), output);
     });
-    done += out.form.bytes();
+    done += out.loops.bytes();
   });
 }
 

@@ -10,7 +10,7 @@ void callback_thread::start(std::uint64_t context) noexcept {
     return;
   }
   // Callers that race each launch one, so that none returns before the thread runs.
-  attempt([&] {
+  ignore_errors([&] {
     const relaxed_capture relaxed;
     cudaStream_t stream = nullptr;
     require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");

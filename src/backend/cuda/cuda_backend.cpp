@@ -83,7 +83,7 @@ class cuda_backend final : public backend {
     // During exit the last answer stands. A 0 would pass for a reset, and waits would be skipped.
     std::atomic<std::uint64_t>& last = devices_[static_cast<std::size_t>(device)].last_context;
     std::uint64_t id = last;
-    attempt([&] { last = id = primary_context_id(device); });
+    ignore_errors([&] { last = id = primary_context_id(device); });
     return id;
   }
 
@@ -191,15 +191,16 @@ class cuda_backend final : public backend {
             "cudaMemAdvise");
   }
 
-  cudaStream_t create_stream(bool urgent) override {
+  cudaStream_t create_stream(bool high_priority) override {
     const relaxed_capture relaxed;
     int least = 0;
     int greatest = 0;
     require(cudaDeviceGetStreamPriorityRange(&least, &greatest),
             "cudaDeviceGetStreamPriorityRange");
     cudaStream_t stream = nullptr;
-    require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : 0),
-            "cudaStreamCreateWithPriority");
+    require(
+        cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, high_priority ? greatest : 0),
+        "cudaStreamCreateWithPriority");
     return stream;
   }
 
@@ -361,9 +362,9 @@ class cuda_backend final : public backend {
     launch_segment_copy(segments, stream);
   }
 
-  void fill(std::byte* dst, const shape& form, std::span<const std::byte> value,
+  void fill(std::byte* dst, const loop_nest& loops, std::span<const std::byte> value,
             cudaStream_t stream) override {
-    launch_fill(dst, form, value, stream);
+    launch_fill(dst, loops, value, stream);
   }
 
   void add(const addition& sum, cudaStream_t stream) override { launch_add(sum, stream); }
@@ -386,7 +387,7 @@ class cuda_backend final : public backend {
     return array;
   }
 
-  void destroy(cudaArray_t array) override {
+  void destroy_array(cudaArray_t array) override {
     const relaxed_capture relaxed;
     require(cudaFreeArray(array), "cudaFreeArray");
   }

@@ -32,20 +32,20 @@ __global__ void __launch_bounds__(threads)
   const unsigned first = blockIdx.x * (threads * words_per_thread) + threadIdx.x;
 #pragma unroll
   for (unsigned step = 0; step < words_per_thread; ++step) {
-    if (unsigned turn = first + step * threads; turn < nest.turns) {
-      auto* target = reinterpret_cast<Word*>(dst + nest.at(turn).dst);
-      *target = words[repeated.period.take_digit(turn)];
+    if (unsigned iteration = first + step * threads; iteration < nest.iterations) {
+      auto* target = reinterpret_cast<Word*>(dst + nest.at(iteration).dst);
+      *target = words[repeated.period.take_digit(iteration)];
     }
   }
 }
 
-/// Fills `form` starting from byte `phase` of the value.
-void fill_from(std::byte* dst, const shape& form, std::span<const std::byte> value,
+/// Fills `loops` starting from byte `phase` of the value.
+void fill_from(std::byte* dst, const loop_nest& loops, std::span<const std::byte> value,
                std::size_t phase, cudaStream_t stream) {
   const unsigned word_bytes =
-      word_bytes_for(reinterpret_cast<std::uintptr_t>(dst) | alignment_bits(form, side::dst));
+      word_bytes_for(reinterpret_cast<std::uintptr_t>(dst) | alignment_bits(loops, side::dst));
   with_word(word_bytes, [&]<class Word>(Word) {
-    for_each_launch(form, most_words_per_launch * word_bytes, [&](const box& each) {
+    for_each_launch(loops, max_words_per_launch * word_bytes, [&](const box& each) {
       const std::size_t period_bytes = std::lcm(value.size(), sizeof(Word));
       pattern<Word> repeated{divider::by(static_cast<std::ptrdiff_t>(period_bytes / sizeof(Word))),
                              {}};
@@ -53,30 +53,30 @@ void fill_from(std::byte* dst, const shape& form, std::span<const std::byte> val
       for (std::size_t index = 0; index < period_bytes; ++index) {
         bytes[index] = value[(phase + index) % value.size()];
       }
-      with_word_loops(each.form, word_bytes, [&]<class Nest>(const Nest& nest) {
-        launch(fill_words<Word, Nest>, divide_up(nest.turns, threads * words_per_thread), threads,
+      with_word_loops(each.loops, word_bytes, [&]<class Nest>(const Nest& nest) {
+        launch(fill_words<Word, Nest>, divide_up(nest.iterations, threads * words_per_thread), threads,
                0, stream, dst + each.dst_offset, nest, repeated);
       });
-      phase += static_cast<std::size_t>(each.form.bytes());
+      phase += static_cast<std::size_t>(each.loops.bytes());
     });
   });
 }
 
 }  // namespace
 
-void launch_fill(std::byte* dst, const shape& form, std::span<const std::byte> value,
+void launch_fill(std::byte* dst, const loop_nest& loops, std::span<const std::byte> value,
                  cudaStream_t stream) {
   constexpr std::ptrdiff_t worth_three_launches = 1 << 20;
-  if (form.rank > 0 || form.run < worth_three_launches) {
-    fill_from(dst, form, value, 0, stream);
+  if (loops.rank > 0 || loops.run < worth_three_launches) {
+    fill_from(dst, loops, value, 0, stream);
     return;
   }
   // Ragged ends are filled apart, so that they do not narrow the words of all the rest.
   const auto head =
       static_cast<std::ptrdiff_t>(-reinterpret_cast<std::uintptr_t>(dst) % widest_word);
-  const std::ptrdiff_t body = (form.run - head) / widest_word * widest_word;
+  const std::ptrdiff_t body = (loops.run - head) / widest_word * widest_word;
   std::ptrdiff_t done = 0;
-  for (const std::ptrdiff_t bytes : {head, body, form.run - head - body}) {
+  for (const std::ptrdiff_t bytes : {head, body, loops.run - head - body}) {
     fill_from(dst + done, {.run = bytes}, value, static_cast<std::size_t>(done), stream);
     done += bytes;
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/arithmetic.hpp"
-#include "plan/shape.hpp"
+#include "plan/loop_nest.hpp"
 
 #include <cuda_runtime_api.h>
 
@@ -12,7 +12,7 @@ namespace ferry::detail {
 // These implement the kernel calls of `backend`.
 void launch_strided_copy(const piece& part, cudaStream_t stream);
 void launch_segment_copy(std::span<const piece> segments, cudaStream_t stream);
-void launch_fill(std::byte* dst, const shape& form, std::span<const std::byte> value,
+void launch_fill(std::byte* dst, const loop_nest& loops, std::span<const std::byte> value,
                  cudaStream_t stream);
 void launch_add(const addition& sum, cudaStream_t stream);
 void launch_simple_matmul(const matrix_product& product, cudaStream_t stream);

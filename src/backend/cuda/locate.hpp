@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/backend.hpp"
+#include "plan/machine_facts.hpp"
 
 #include <cuda.h>
 

@@ -49,7 +49,7 @@ device_properties query_properties(int device) {
       .has_pools = attribute(cudaDevAttrMemoryPoolsSupported) != 0,
       .has_managed_memory = all.managedMemory != 0,
       .has_concurrent_managed_access = all.concurrentManagedAccess != 0,
-      .most_pitch = static_cast<std::ptrdiff_t>(all.memPitch),
+      .max_pitch = static_cast<std::ptrdiff_t>(all.memPitch),
       .texture_alignment = static_cast<std::ptrdiff_t>(all.textureAlignment),
       .texture_pitch_alignment = static_cast<std::ptrdiff_t>(all.texturePitchAlignment),
       .texture_limits = {{{all.maxTexture1D},
@@ -58,7 +58,7 @@ device_properties query_properties(int device) {
       .surface_limits = {{{all.maxSurface1D},
                           {all.maxSurface2D[1], all.maxSurface2D[0]},
                           {all.maxSurface3D[2], all.maxSurface3D[1], all.maxSurface3D[0]}}},
-      .most_linear_texels = attribute(cudaDevAttrMaxTexture1DLinearWidth),
+      .max_linear_texels = attribute(cudaDevAttrMaxTexture1DLinearWidth),
       .pitched_texture_limits = {all.maxTexture2DLinear[1], all.maxTexture2DLinear[0],
                                  all.maxTexture2DLinear[2]},
   };

@@ -8,7 +8,7 @@ namespace ferry::detail {
 namespace {
 
 constexpr unsigned threads = 256;
-constexpr std::ptrdiff_t most_bytes_per_block = 32 << 10;
+constexpr std::ptrdiff_t max_bytes_per_block = 32 << 10;
 
 // The table travels in the kernel's arguments, so it needs no memory of its own and a graph can
 // replay it. CUDA 12.1 raised their limit from 4 KiB to 32, for Volta and later.
@@ -71,11 +71,11 @@ void launch_tables(std::span<const piece> segments, cudaStream_t stream) {
     count = 0;
   };
   for (const piece& segment : segments) {
-    for (std::ptrdiff_t done = 0; done < segment.bytes; done += most_bytes_per_block) {
+    for (std::ptrdiff_t done = 0; done < segment.bytes; done += max_bytes_per_block) {
       table->src[count] = segment.src + done;
       table->dst[count] = segment.dst + done;
       table->bytes[count] =
-          static_cast<unsigned>(std::min(segment.bytes - done, most_bytes_per_block));
+          static_cast<unsigned>(std::min(segment.bytes - done, max_bytes_per_block));
       if (++count == Capacity) {
         flush();
       }
@@ -91,7 +91,7 @@ void launch_tables(std::span<const piece> segments, cudaStream_t stream) {
 void launch_segment_copy(std::span<const piece> segments, cudaStream_t stream) {
   std::ptrdiff_t blocks = 0;
   for (const piece& segment : segments) {
-    blocks += (segment.bytes + most_bytes_per_block - 1) / most_bytes_per_block;
+    blocks += (segment.bytes + max_bytes_per_block - 1) / max_bytes_per_block;
   }
   if (blocks <= short_table) {
     launch_tables<short_table>(segments, stream);

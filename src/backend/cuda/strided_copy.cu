@@ -20,15 +20,15 @@ __global__ void __launch_bounds__(threads)
   // All the loads go out before the first store waits for one.
 #pragma unroll
   for (unsigned step = 0; step < words_per_thread; ++step) {
-    if (const unsigned turn = first + step * threads; turn < nest.turns) {
-      const offsets at = nest.at(turn);
+    if (const unsigned iteration = first + step * threads; iteration < nest.iterations) {
+      const offsets at = nest.at(iteration);
       values[step] = *reinterpret_cast<const Word*>(src + at.src);
       targets[step] = at.dst;
     }
   }
 #pragma unroll
   for (unsigned step = 0; step < words_per_thread; ++step) {
-    if (first + step * threads < nest.turns) {
+    if (first + step * threads < nest.iterations) {
       *reinterpret_cast<Word*>(dst + targets[step]) = values[step];
     }
   }
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(threads)
 
 constexpr unsigned tile = 32;
 constexpr unsigned tile_rows_at_once = 8;
-constexpr int most_tile_loops = 4;
+constexpr int max_tile_loops = 4;
 
 /// Words that are dense along one axis of the source and along another of the destination.
 struct transposition {
@@ -44,7 +44,7 @@ struct transposition {
   axis dst_dense;
   divider src_dense_tiles;
   divider dst_dense_tiles;
-  loop_nest<most_tile_loops> rest;
+  offset_calculator<max_tile_loops> rest;
 };
 
 template <class Word>
@@ -52,10 +52,10 @@ __global__ void __launch_bounds__(tile* tile_rows_at_once)
     transpose_words(const std::byte* src, std::byte* dst, const transposition plan) {
   // The extra column spreads each column of the tile over the banks.
   __shared__ Word held[tile][tile + 1];
-  unsigned turn = blockIdx.x;
-  const std::int64_t across = plan.src_dense_tiles.take_digit(turn) * tile;
-  const std::int64_t down = plan.dst_dense_tiles.take_digit(turn) * tile;
-  const offsets base = plan.rest.at(turn);
+  unsigned iteration = blockIdx.x;
+  const std::int64_t across = plan.src_dense_tiles.take_digit(iteration) * tile;
+  const std::int64_t down = plan.dst_dense_tiles.take_digit(iteration) * tile;
+  const offsets base = plan.rest.at(iteration);
 #pragma unroll
   for (unsigned step = 0; step < tile; step += tile_rows_at_once) {
     const std::int64_t x = across + threadIdx.x;
@@ -79,19 +79,19 @@ __global__ void __launch_bounds__(tile* tile_rows_at_once)
 }
 
 template <class Word>
-bool launch_if_transposed(const std::byte* src, std::byte* dst, const shape& form,
+bool launch_if_transposed(const std::byte* src, std::byte* dst, const loop_nest& loops,
                           cudaStream_t stream) {
-  const std::span<const axis> axes = form.axes();
+  const std::span<const axis> axes = loops.axes();
   const auto dense_in = [&](side which) {
     // A narrower tile would leave most of its threads idle.
     constexpr std::ptrdiff_t narrowest = 8;
     return std::find_if(axes.begin(), axes.end(), [&](const axis& each) {
-      return std::abs(each.stride(which)) == form.run && each.extent >= narrowest;
+      return std::abs(each.stride(which)) == loops.run && each.extent >= narrowest;
     });
   };
   const auto src_dense = dense_in(side::src);
   const auto dst_dense = dense_in(side::dst);
-  if (form.run != sizeof(Word) || form.rank > most_tile_loops + 2 || src_dense == axes.end() ||
+  if (loops.run != sizeof(Word) || loops.rank > max_tile_loops + 2 || src_dense == axes.end() ||
       dst_dense == axes.end() || src_dense == dst_dense) {
     return false;
   }
@@ -106,18 +106,19 @@ bool launch_if_transposed(const std::byte* src, std::byte* dst, const shape& for
     }
   }
   launch(transpose_words<Word>,
-         plan.src_dense_tiles.divisor * plan.dst_dense_tiles.divisor * plan.rest.turns,
+         plan.src_dense_tiles.divisor * plan.dst_dense_tiles.divisor * plan.rest.iterations,
          dim3(tile, tile_rows_at_once), 0, stream, src, dst, plan);
   return true;
 }
 
 template <class Word>
-void launch_words(const std::byte* src, std::byte* dst, const shape& form, cudaStream_t stream) {
-  if (launch_if_transposed<Word>(src, dst, form, stream)) {
+void launch_words(const std::byte* src, std::byte* dst, const loop_nest& loops,
+                  cudaStream_t stream) {
+  if (launch_if_transposed<Word>(src, dst, loops, stream)) {
     return;
   }
-  with_word_loops(form, sizeof(Word), [&]<class Nest>(const Nest& nest) {
-    launch(copy_words<Word, Nest>, divide_up(nest.turns, threads * words_per_thread), threads, 0,
+  with_word_loops(loops, sizeof(Word), [&]<class Nest>(const Nest& nest) {
+    launch(copy_words<Word, Nest>, divide_up(nest.iterations, threads * words_per_thread), threads, 0,
            stream, src, dst, nest);
   });
 }
@@ -125,13 +126,14 @@ void launch_words(const std::byte* src, std::byte* dst, const shape& form, cudaS
 }  // namespace
 
 void launch_strided_copy(const piece& part, cudaStream_t stream) {
-  const shape form = part.strided != nullptr ? *part.strided : shape{.run = part.bytes};
+  const loop_nest loops = part.strided != nullptr ? *part.strided : loop_nest{.run = part.bytes};
   const unsigned word_bytes = word_bytes_for(
       reinterpret_cast<std::uintptr_t>(part.src) | reinterpret_cast<std::uintptr_t>(part.dst) |
-      alignment_bits(form, side::src) | alignment_bits(form, side::dst));
+      alignment_bits(loops, side::src) | alignment_bits(loops, side::dst));
   with_word(word_bytes, [&]<class Word>(Word) {
-    for_each_launch(form, most_words_per_launch * word_bytes, [&](const box& each) {
-      launch_words<Word>(part.src + each.src_offset, part.dst + each.dst_offset, each.form, stream);
+    for_each_launch(loops, max_words_per_launch * word_bytes, [&](const box& each) {
+      launch_words<Word>(part.src + each.src_offset, part.dst + each.dst_offset, each.loops,
+                         stream);
     });
   });
 }

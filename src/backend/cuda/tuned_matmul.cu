@@ -35,10 +35,10 @@ void launch_tiling(const matrix_product& product, std::ptrdiff_t longest_sum, cu
   using T = typename Tiling::value;
   static_assert(Tiling::shared_bytes <= 48 << 10, "more needs an attribute, and a newer GPU");
   const matrix<T> c(product.c, product.m, product.n);
-  const auto most_steps = round_up<std::ptrdiff_t>(
+  const auto max_steps = round_up<std::ptrdiff_t>(
       divide_up(product.k, divide_up(product.k, longest_sum)), Tiling::depth);
-  for (std::ptrdiff_t first = 0; first < product.k; first += most_steps) {
-    matrix<T> a(product.a.transposed(), std::min(most_steps, product.k - first), product.m);
+  for (std::ptrdiff_t first = 0; first < product.k; first += max_steps) {
+    matrix<T> a(product.a.transposed(), std::min(max_steps, product.k - first), product.m);
     matrix<T> b(product.b, a.rows, product.n);
     a.data += first * a.row_stride;
     b.data += first * b.row_stride;

@@ -157,8 +157,8 @@ __device__ __forceinline__ void store_sums(
 #pragma unroll
         for (int lane = 0; lane < vector; ++lane) {
           if (c.has(row, column + lane)) {
-            T& place = first[lane * c.column_stride];
-            place = sums[i][j + lane] + (accumulate ? place : 0);
+            T& element = first[lane * c.column_stride];
+            element = sums[i][j + lane] + (accumulate ? element : 0);
           }
         }
       }

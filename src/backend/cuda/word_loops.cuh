@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cuda/launch.cuh"
-#include "plan/shape.hpp"
+#include "plan/loop_nest.hpp"
 
 #include <bit>
 #include <cstdint>
@@ -9,7 +9,7 @@
 namespace ferry::detail {
 
 /// Launches are cut to this many words, so that kernels count in 32 bits. Offsets stay 64-bit.
-inline constexpr std::ptrdiff_t most_words_per_launch = std::ptrdiff_t{1} << 30;
+inline constexpr std::ptrdiff_t max_words_per_launch = std::ptrdiff_t{1} << 30;
 
 /// Divides numbers below 2^31 by a fixed one, with a multiplication and a shift.
 struct divider {
@@ -39,81 +39,81 @@ struct offsets {
   std::int64_t dst;
 };
 
-/// Turns the number of a turn of some loops into each side's offset. Launch time grows with the
+/// Computes each side's offset from the index of an iteration. Launch time grows with the
 /// size of the arguments, so the usual few axes get a `Capacity` of their own.
 template <int Capacity>
-struct loop_nest {
+struct offset_calculator {
   struct loop {
     divider extent;
     offsets stride;
   };
 
-  unsigned turns = 1;
+  unsigned iterations = 1;
   int rank = 0;
   /// Innermost first.
-  loop loops[Capacity];
+  loop levels[Capacity];
 
   void add_outer(const axis& each) {
     if (each.extent > 1) {
-      loops[rank++] = {divider::by(each.extent), {each.src_stride, each.dst_stride}};
-      turns *= static_cast<unsigned>(each.extent);
+      levels[rank++] = {divider::by(each.extent), {each.src_stride, each.dst_stride}};
+      iterations *= static_cast<unsigned>(each.extent);
     }
   }
 
-  /// One turn for each word of `form`.
-  static loop_nest over_words(const shape& form, std::ptrdiff_t word_bytes) {
-    loop_nest nest{};
-    nest.add_outer({form.run / word_bytes, word_bytes, word_bytes});
-    for (std::size_t level = form.axes().size(); level-- > 0;) {
-      nest.add_outer(form.axes()[level]);
+  /// One iteration for each word of `loops`.
+  static offset_calculator over_words(const loop_nest& loops, std::ptrdiff_t word_bytes) {
+    offset_calculator nest{};
+    nest.add_outer({loops.run / word_bytes, word_bytes, word_bytes});
+    for (std::size_t level = loops.axes().size(); level-- > 0;) {
+      nest.add_outer(loops.axes()[level]);
     }
     return nest;
   }
 
-  __device__ offsets at(unsigned turn) const {
+  __device__ offsets at(unsigned iteration) const {
     offsets total{0, 0};
 #pragma unroll(Capacity <= 4 ? Capacity : 1)
     for (int level = 0; level < Capacity; ++level) {
       if (level >= rank) {
         break;
       }
-      const unsigned index = loops[level].extent.take_digit(turn);
-      total.src += index * loops[level].stride.src;
-      total.dst += index * loops[level].stride.dst;
+      const unsigned index = levels[level].extent.take_digit(iteration);
+      total.src += index * levels[level].stride.src;
+      total.dst += index * levels[level].stride.dst;
     }
     return total;
   }
 };
 
-/// Calls `use(nest)` with the loops over the words of `form`.
+/// Calls `use(nest)` with the loops over the words of `loops`.
 template <class Use>
-void with_word_loops(const shape& form, std::ptrdiff_t word_bytes, Use&& use) {
+void with_word_loops(const loop_nest& loops, std::ptrdiff_t word_bytes, Use&& use) {
   constexpr int few = 4;
-  if (form.rank < few) {
-    use(loop_nest<few>::over_words(form, word_bytes));
+  if (loops.rank < few) {
+    use(offset_calculator<few>::over_words(loops, word_bytes));
   } else {
-    use(loop_nest<max_rank>::over_words(form, word_bytes));
+    use(offset_calculator<max_rank>::over_words(loops, word_bytes));
   }
 }
 
 /// The bits of the run's length and of one side's strides.
-inline std::uint64_t alignment_bits(const shape& form, side which) {
-  auto bits = static_cast<std::uint64_t>(form.run);
-  for (const axis& each : form.axes()) {
+inline std::uint64_t alignment_bits(const loop_nest& loops, side which) {
+  auto bits = static_cast<std::uint64_t>(loops.run);
+  for (const axis& each : loops.axes()) {
     bits |= static_cast<std::uint64_t>(each.stride(which));
   }
   return bits;
 }
 
-/// Covers `form` with boxes of at most `most_bytes`.
+/// Covers `loops` with boxes of at most `max_bytes`.
 template <class Visit>
-void for_each_launch(const shape& form, std::ptrdiff_t most_bytes, Visit&& visit) {
-  const std::ptrdiff_t bytes = form.bytes();
+void for_each_launch(const loop_nest& loops, std::ptrdiff_t max_bytes, Visit&& visit) {
+  const std::ptrdiff_t bytes = loops.bytes();
   for (std::ptrdiff_t first = 0; first < bytes;) {
     const box part =
-        leading_box(form, {first, bytes - first < most_bytes ? bytes - first : most_bytes});
+        leading_box(loops, {first, bytes - first < max_bytes ? bytes - first : max_bytes});
     visit(part);
-    first += part.form.bytes();
+    first += part.loops.bytes();
   }
 }
 

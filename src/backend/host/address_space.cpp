@@ -98,19 +98,20 @@ std::size_t address_space::cached_on(int device) const {
   return usage_[device].cached;
 }
 
-std::byte* address_space::reveal(const piece& part, side which, int accessor) const {
+std::byte* address_space::host_address(const piece& part, side which, int accessor) const {
   const std::scoped_lock lock(mutex_);
   std::byte* base = erase_pointer(part.address(which));
-  const reach touched = reach_of(part, which);
-  const auto found = meeting(base + touched.low, base + touched.high);
+  const interval bounds = footprint::of(part, which).bounds();
+  const std::byte* low = address_at(bounds.begin);
+  const std::byte* high = address_at(bounds.end);
+  const auto found = meeting(low, high);
   if (found == allocations_.end() && accessor == dma) {
     return base;
   }
   if (found != allocations_.end()) {
     const auto& [begin, held] = *found;
     const bool on_device = held.kind == memory_kind::device;
-    if (base + touched.low >= begin && base + touched.high <= begin + held.bytes &&
-        (!held.read_only || which == side::src) &&
+    if (low >= begin && high <= begin + held.bytes && (!held.read_only || which == side::src) &&
         (!on_device || accessor == dma || accessor == held.device)) {
       return on_device ? held.contents.data() + (base - begin) : base;
     }

@@ -37,7 +37,7 @@ class address_space {
   /// Where the CPU finds the bytes of one side of a piece.
   ///
   /// @throws cuda_error for an access that CUDA would refuse or fault on.
-  [[nodiscard]] std::byte* reveal(const piece& part, side which, int accessor) const;
+  [[nodiscard]] std::byte* host_address(const piece& part, side which, int accessor) const;
 
  private:
   struct allocation {

@@ -55,13 +55,13 @@ void host_backend::add(const addition& sum, cudaStream_t stream) {
   faults_.check("add");
   enqueue(stream, [this, sum, device = launch_device(stream)] {
     const std::ptrdiff_t bytes = sum.output.bytes();
-    shape b_as_source = sum.inputs;
+    loop_nest b_as_source = sum.inputs;
     for (axis& each : b_as_source.axes()) {
       each.src_stride = each.dst_stride;
     }
-    std::byte* a = memory_.reveal({sum.a, nullptr, bytes, &sum.inputs}, side::src, device);
-    std::byte* b = memory_.reveal({sum.b, nullptr, bytes, &b_as_source}, side::src, device);
-    std::byte* c = memory_.reveal({nullptr, sum.c, bytes, &sum.output}, side::dst, device);
+    std::byte* a = memory_.host_address({sum.a, nullptr, bytes, &sum.inputs}, side::src, device);
+    std::byte* b = memory_.host_address({sum.b, nullptr, bytes, &b_as_source}, side::src, device);
+    std::byte* c = memory_.host_address({nullptr, sum.c, bytes, &sum.output}, side::dst, device);
     with_number_type(sum.type, [&]<class T>(T) { add_elements<T>(a, b, c, sum); });
   });
 }
@@ -70,16 +70,17 @@ void host_backend::matmul(const matrix_product& product, cudaStream_t stream) {
   faults_.check("matmul");
   enqueue(stream, [this, product, device = launch_device(stream)] {
     with_real_type(product.type, [&]<class T>(T) {
-      const auto reveal = [&](const matrix_ref& matrix, std::ptrdiff_t rows,
-                              std::ptrdiff_t columns) {
-        shape form{.run = sizeof(T)};
-        form.push({rows, matrix.row_stride * form.run, 0});
-        form.push({columns, matrix.column_stride * form.run, 0});
+      const auto host_address = [&](const matrix_ref& matrix, std::ptrdiff_t rows,
+                                    std::ptrdiff_t columns) {
+        loop_nest loops{.run = sizeof(T)};
+        loops.push({rows, matrix.row_stride * loops.run, 0});
+        loops.push({columns, matrix.column_stride * loops.run, 0});
         return aligned<T>(
-            memory_.reveal({matrix.data, nullptr, form.bytes(), &form}, side::src, device));
+            memory_.host_address({matrix.data, nullptr, loops.bytes(), &loops}, side::src, device));
       };
-      multiply(reveal(product.a, product.m, product.k), reveal(product.b, product.k, product.n),
-               reveal(product.c, product.m, product.n), product);
+      multiply(host_address(product.a, product.m, product.k),
+               host_address(product.b, product.k, product.n),
+               host_address(product.c, product.m, product.n), product);
     });
   });
 }

@@ -8,9 +8,9 @@
 namespace ferry::detail {
 namespace {
 
-void copy_runs(const std::byte* src, std::byte* dst, const shape& form) {
-  for_each_offset(form.axes(), [&](std::ptrdiff_t from, std::ptrdiff_t to) {
-    std::memcpy(dst + to, src + from, static_cast<std::size_t>(form.run));
+void copy_runs(const std::byte* src, std::byte* dst, const loop_nest& loops) {
+  for_each_offset(loops.axes(), [&](std::ptrdiff_t from, std::ptrdiff_t to) {
+    std::memcpy(dst + to, src + from, static_cast<std::size_t>(loops.run));
   });
 }
 
@@ -32,14 +32,14 @@ int host_backend::launch_device(cudaStream_t stream) {
 // Addresses are resolved when the task runs, so that memory freed too early shows as a fault.
 void host_backend::enqueue_piece(const piece& part, int accessor, cudaStream_t stream) {
   if (accessor == address_space::dma) {
-    static_cast<void>(memory_.reveal(part, side::src, accessor));
-    static_cast<void>(memory_.reveal(part, side::dst, accessor));
+    static_cast<void>(memory_.host_address(part, side::src, accessor));
+    static_cast<void>(memory_.host_address(part, side::dst, accessor));
   }
-  const shape form = part.strided != nullptr ? *part.strided : shape{.run = part.bytes};
-  enqueue(stream, [this, part, form, accessor] {
-    const piece kept{part.src, part.dst, part.bytes, &form};
-    copy_runs(memory_.reveal(kept, side::src, accessor), memory_.reveal(kept, side::dst, accessor),
-              form);
+  const loop_nest loops = part.strided != nullptr ? *part.strided : loop_nest{.run = part.bytes};
+  enqueue(stream, [this, part, loops, accessor] {
+    const piece kept{part.src, part.dst, part.bytes, &loops};
+    copy_runs(memory_.host_address(kept, side::src, accessor),
+              memory_.host_address(kept, side::dst, accessor), loops);
   });
 }
 
@@ -62,10 +62,10 @@ void host_backend::copy(const void* src, void* dst, std::size_t bytes, cudaStrea
     queue_of(stream)->end().wait();
     return;
   }
-  const std::byte* first = memory_.reveal(part, side::src, address_space::dma);
-  static_cast<void>(memory_.reveal(part, side::dst, address_space::dma));
+  const std::byte* first = memory_.host_address(part, side::src, address_space::dma);
+  static_cast<void>(memory_.host_address(part, side::dst, address_space::dma));
   enqueue(stream, [this, part, staged = std::vector(first, first + bytes)] {
-    std::ranges::copy(staged, memory_.reveal(part, side::dst, address_space::dma));
+    std::ranges::copy(staged, memory_.host_address(part, side::dst, address_space::dma));
   });
 }
 
@@ -96,7 +96,7 @@ void host_backend::copy_rows(const piece& rows, cudaStream_t stream) {
   require_valid(rows.strided->rank == 1);
   for (const side which : {side::src, side::dst}) {
     const std::ptrdiff_t pitch = rows.strided->axes().front().stride(which);
-    if (pitch < rows.strided->run || pitch > properties_.front().most_pitch) {
+    if (pitch < rows.strided->run || pitch > properties_.front().max_pitch) {
       throw_status(cudaErrorInvalidPitchValue, "ferry: host back end");
     }
   }
@@ -119,18 +119,18 @@ void host_backend::copy_block(const array_block& block, side array_side, cudaStr
   };
   const std::size_t pitch = array->extent.width * array->element_bytes;
   const std::size_t slice = pitch * array->extent.height;
-  shape form{.run = static_cast<std::ptrdiff_t>(row_bytes)};
-  form.push(along(block.extent.depth, slice, block.memory.pitch * block.memory.ysize));
-  form.push(along(block.extent.height, pitch, block.memory.pitch));
+  loop_nest loops{.run = static_cast<std::ptrdiff_t>(row_bytes)};
+  loops.push(along(block.extent.depth, slice, block.memory.pitch * block.memory.ysize));
+  loops.push(along(block.extent.height, pitch, block.memory.pitch));
   std::byte* in_array = array->contents.data() + block.origin.z * slice + block.origin.y * pitch +
                         block.origin.x * array->element_bytes;
   enqueue(stream,
-          [this, array, in_array, form, array_side, data = erase_pointer(block.memory.ptr)] {
-            const piece both{data, data, form.bytes(), &form};
+          [this, array, in_array, loops, array_side, data = erase_pointer(block.memory.ptr)] {
+            const piece both{data, data, loops.bytes(), &loops};
             if (array_side == side::src) {
-              copy_runs(in_array, memory_.reveal(both, side::dst, address_space::dma), form);
+              copy_runs(in_array, memory_.host_address(both, side::dst, address_space::dma), loops);
             } else {
-              copy_runs(memory_.reveal(both, side::src, address_space::dma), in_array, form);
+              copy_runs(memory_.host_address(both, side::src, address_space::dma), in_array, loops);
             }
           });
 }
@@ -145,22 +145,22 @@ void host_backend::copy_segments(std::span<const piece> segments, cudaStream_t s
   enqueue(stream, [this, device = launch_device(stream),
                    table = std::vector(segments.begin(), segments.end())] {
     for (const piece& segment : table) {
-      std::memcpy(memory_.reveal(segment, side::dst, device),
-                  memory_.reveal(segment, side::src, device),
+      std::memcpy(memory_.host_address(segment, side::dst, device),
+                  memory_.host_address(segment, side::src, device),
                   static_cast<std::size_t>(segment.bytes));
     }
   });
 }
 
-void host_backend::fill(std::byte* dst, const shape& form, std::span<const std::byte> value,
+void host_backend::fill(std::byte* dst, const loop_nest& loops, std::span<const std::byte> value,
                         cudaStream_t stream) {
   faults_.check("fill");
   require_valid(std::ssize(value) <= longest_fill_value);
-  enqueue(stream, [this, dst, form, device = launch_device(stream),
+  enqueue(stream, [this, dst, loops, device = launch_device(stream),
                    kept = std::vector(value.begin(), value.end())] {
-    std::byte* base = memory_.reveal({dst, dst, form.bytes(), &form}, side::dst, device);
-    for_each_offset(form.axes(), [&](std::ptrdiff_t /*from*/, std::ptrdiff_t to) {
-      for (std::ptrdiff_t at = 0; at < form.run; at += std::ssize(kept)) {
+    std::byte* base = memory_.host_address({dst, dst, loops.bytes(), &loops}, side::dst, device);
+    for_each_offset(loops.axes(), [&](std::ptrdiff_t /*from*/, std::ptrdiff_t to) {
+      for (std::ptrdiff_t at = 0; at < loops.run; at += std::ssize(kept)) {
         std::ranges::copy(kept, base + to + at);
       }
     });

@@ -32,9 +32,9 @@ class handle_table {
   }
 
   template <class Predicate>
-  void remove_if(Predicate&& doomed) {
+  void remove_if(Predicate&& released) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(objects_, [&](const auto& entry) { return doomed(*entry.second); });
+    std::erase_if(objects_, [&](const auto& entry) { return released(*entry.second); });
   }
 
  private:

@@ -25,12 +25,12 @@ device_properties simulated_properties(int device) {
           .has_pools = true,
           .has_managed_memory = true,
           .has_concurrent_managed_access = true,
-          .most_pitch = INT_MAX,
+          .max_pitch = INT_MAX,
           .texture_alignment = 512,
           .texture_pitch_alignment = 32,
           .texture_limits = {{{131072}, {65536, 131072}, {16384, 16384, 16384}}},
           .surface_limits = {{{32768}, {65536, 131072}, {16384, 16384, 16384}}},
-          .most_linear_texels = 1 << 28,
+          .max_linear_texels = 1 << 28,
           .pitched_texture_limits = {65000, 131072, 2097120}};
 }
 
@@ -182,7 +182,7 @@ cudaArray_t host_backend::create_array(const cudaChannelFormatDesc& format, cuda
       simulated_array{selected(), element_bytes, extent, page_mapping(bytes)}));
 }
 
-void host_backend::destroy(cudaArray_t array) {
+void host_backend::destroy_array(cudaArray_t array) {
   faults_.check("destroy");
   synchronize_device();
   arrays_.remove(array);

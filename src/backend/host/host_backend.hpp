@@ -41,7 +41,7 @@ class host_backend final : public backend {
   void prefetch(const void* data, std::size_t bytes, int device, cudaStream_t stream) override;
   void advise(const void* data, std::size_t bytes, advice hint, int device, bool set) override;
 
-  cudaStream_t create_stream(bool urgent) override;
+  cudaStream_t create_stream(bool high_priority) override;
   void destroy(cudaStream_t stream) override;
   int device_of(cudaStream_t stream) override;
   bool is_capturing(cudaStream_t stream) override;
@@ -63,14 +63,14 @@ class host_backend final : public backend {
   void copy_block(const array_block& block, side array_side, cudaStream_t stream) override;
   void copy_strided(const piece& part, cudaStream_t stream) override;
   void copy_segments(std::span<const piece> segments, cudaStream_t stream) override;
-  void fill(std::byte* dst, const shape& form, std::span<const std::byte> value,
+  void fill(std::byte* dst, const loop_nest& loops, std::span<const std::byte> value,
             cudaStream_t stream) override;
   void add(const addition& sum, cudaStream_t stream) override;
   void matmul(const matrix_product& product, cudaStream_t stream) override;
 
   cudaArray_t create_array(const cudaChannelFormatDesc& format, cudaExtent extent,
                            bool for_surfaces) override;
-  void destroy(cudaArray_t array) override;
+  void destroy_array(cudaArray_t array) override;
   cudaTextureObject_t create_texture(const cudaResourceDesc& source,
                                      const cudaTextureDesc& sampling) override;
   void destroy_texture(cudaTextureObject_t texture) override;

@@ -47,7 +47,7 @@ void host_backend::synchronize_device() {
   faults_.check("synchronize_device");
 }
 
-cudaStream_t host_backend::create_stream(bool /*urgent*/) {
+cudaStream_t host_backend::create_stream(bool /*high_priority*/) {
   faults_.check("create_stream");
   return streams_.add(make_queue(selected()));
 }

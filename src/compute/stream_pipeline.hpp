@@ -1,0 +1,85 @@
+#pragma once
+
+#include "backend/handles.hpp"
+#include "plan/owned_layout.hpp"
+
+#include <ferry/stream.hpp>
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace ferry::detail {
+
+/// Overlaps uploads, compute and downloads on the current device, each on its own stream.
+///
+/// A staged copy holds its thread, so the caller uploads and queues the compute while a second
+/// thread downloads. That thread waits only for events that are already recorded. Where no
+/// thread can start, the caller downloads too.
+class stream_pipeline {
+ public:
+  /// A source and its destination.
+  using move = std::pair<owned_layout, owned_layout>;
+
+  stream_pipeline() = default;
+  stream_pipeline(const stream_pipeline&) = delete;
+  stream_pipeline& operator=(const stream_pipeline&) = delete;
+  /// Lets everything that was queued end, downloads included.
+  ~stream_pipeline();
+
+  /// Device memory for as long as the pipeline.
+  [[nodiscard]] std::byte* buffer(std::ptrdiff_t bytes);
+
+  /// Uploads after the compute that `after_compute` marked in `last_reader`.
+  void upload(const move& copy, const owned_event& last_reader);
+
+  /// The compute stream, made to wait for the uploads so far.
+  [[nodiscard]] cudaStream_t after_uploads();
+
+  void after_compute(const owned_event& mark);
+
+  /// Downloads after the compute queued so far. Returns how many downloads that makes.
+  std::size_t download(std::vector<move> copies);
+
+  /// Waits until `count` downloads have ended, and returns how many have.
+  ///
+  /// @throws what a download threw.
+  std::size_t wait_for_downloads(std::size_t count);
+
+  /// Waits for everything.
+  void finish();
+
+ private:
+  struct job {
+    std::unique_ptr<owned_event> computed;
+    std::vector<move> copies;
+  };
+
+  void serve() noexcept;
+  void run(const job& next);
+
+  backend& gpu_ = active_backend();
+  // Urgent, so that the kernels that spread or gather a copy get in between the user's.
+  owned_stream up_{true};
+  /// The user sees this one, and may make arrays on it that outlive the pipeline.
+  stream compute_;
+  owned_stream down_{true};
+  owned_event uploaded_;
+  std::vector<detail::buffer> buffers_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<job> jobs_;
+  std::size_t queued_ = 0;
+  std::size_t ended_ = 0;
+  std::exception_ptr failure_;
+  bool closing_ = false;
+  std::thread downloader_;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,231 @@
+#include "engine/executor.hpp"
+
+#include "engine/converting_packer.hpp"
+#include "engine/cpu_copy.hpp"
+#include "engine/device_packers.hpp"
+#include "engine/relay.hpp"
+#include "engine/staged_transfer.hpp"
+#include "engine/stream_copier.hpp"
+#include "memory/workers.hpp"
+#include "system/progress_hook.hpp"
+
+#include <ferry/error.hpp>
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+
+namespace ferry::detail {
+namespace {
+
+/// Shows a step on a profiler's timeline, while it lives.
+class profiler_range {
+ public:
+  explicit profiler_range(route way) { nvtxRangePushA(name_of(way).data()); }
+  profiler_range(const profiler_range&) = delete;
+  profiler_range& operator=(const profiler_range&) = delete;
+  ~profiler_range() { nvtxRangePop(); }
+};
+
+/// Adds up the bytes that another packer has moved.
+class counting_packer final : public host_packer {
+ public:
+  counting_packer(std::unique_ptr<host_packer> inner, std::atomic<std::size_t>& moved)
+      : inner_(std::move(inner)), moved_(moved) {}
+
+  [[nodiscard]] int max_threads() const noexcept override { return inner_->max_threads(); }
+  [[nodiscard]] bool chooses_stores() const noexcept override { return inner_->chooses_stores(); }
+
+  void move(byte_range range, std::byte* packed, stores kind) const override {
+    inner_->move(range, packed, kind);
+    moved_.fetch_add(static_cast<std::size_t>(range.count), std::memory_order_relaxed);
+  }
+
+ private:
+  std::unique_ptr<host_packer> inner_;
+  std::atomic<std::size_t>& moved_;
+};
+
+class executor {
+ public:
+  /// Only staged steps can do without an `order`.
+  executor(const copy_plan& plan, dma_backend& gpu, stream_order* order)
+      : plan_(plan), limits_(plan.options.limits), gpu_(gpu), order_(order) {}
+
+  [[nodiscard]] std::size_t file_bytes_moved() const noexcept { return file_bytes_moved_; }
+
+  void run() {
+    for (const copy_step& step : plan_.steps) {
+      run_step(step);
+    }
+  }
+
+ private:
+  void run_step(const copy_step& step) {
+    const profiler_range shown(step.way);
+    if (step.way == route::driver) {
+      run_in_driver(step);
+      return;
+    }
+    log_step(step);
+    switch (step.way) {
+      case route::peer:
+        for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
+          order_->gpu().copy_peer(step.pieces[index], step.where.src.device, step.where.dst.device,
+                                  order_->stream_for_dma());
+        }
+        break;
+      case route::cpu: run_on_cpu(step); break;
+      case route::staged_up:
+      case route::staged_down: run_through_ring(step); break;
+      case route::relay:
+        run_relayed(*make_device_packer(step, side::src, plan_.options, gpu_),
+                    *make_device_packer(step, side::dst, plan_.options, gpu_),
+                    {step.where.src.device, step.where.dst.device}, step.pieces.bytes(side::src),
+                    order_->gpu(), limits_);
+        break;
+      default: queue_on_stream(step); break;
+    }
+  }
+
+  void queue_on_stream(const copy_step& step) {
+    const auto queue = [&](cudaStream_t stream) {
+      if (!step.is_plain()) {
+        enqueue_array_dma(step, gpu_, stream);
+        return;
+      }
+      stream_copier copier(gpu_, stream,
+                           {.kernels = step.way == route::direct,
+                            .crosses_link = step.where.src.on_gpu() != step.where.dst.on_gpu(),
+                            .lead = step.host_side()},
+                           limits_);
+      for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
+        copier.add(step.pieces[index]);
+      }
+      copier.flush();
+    };
+    // One contiguous piece is one DMA, which needs no stream of its own device.
+    const bool one_dma = step.pieces.size() == 1 && step.pieces.at(0, side::src).axes().empty();
+    if (step.is_plain() && (step.way == route::dma || one_dma)) {
+      queue(order_->stream_for_dma());
+    } else {
+      order_->on_device(step.device(), queue);
+    }
+  }
+
+  void run_in_driver(const copy_step& step) {
+    try {
+      for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
+        const piece part = step.pieces[index];
+        gpu_.copy(part.src, part.dst, static_cast<std::size_t>(part.bytes),
+                  order_->stream_for_dma());
+      }
+      log_step(step);
+    } catch (const cuda_error& failure) {
+      if (failure.code() != cudaErrorInvalidValue) {
+        throw;
+      }
+      // The driver refuses a range that runs from pageable into pinned memory, which no query
+      // shows beforehand. Staging serves any host memory.
+      copy_step staged = step;
+      staged.way = step.host_side() == side::src ? route::staged_up : route::staged_down;
+      order_->wait_for_earlier_work();
+      run_step(staged);
+    }
+  }
+
+  void run_on_cpu(const copy_step& step) {
+    const std::ptrdiff_t bytes = step.pieces.bytes(side::dst);
+    if (step.is_plain() && bytes <= 2 * limits_.largest_task) {
+      for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
+        copy_piece(step.pieces[index], stores::cached);
+      }
+      return;
+    }
+    worker_pool& workers = workers_for(gpu_.current_device(), gpu_);
+    prefault(step, workers);
+    copy_on_workers(*converting(make_host_packer(step, side::src), side::src, step.change),
+                    *make_host_packer(step, side::dst), bytes, workers, limits_);
+  }
+
+  void run_through_ring(const copy_step& step) {
+    const side host = step.host_side();
+    const device_scope scope(step.device(), gpu_);
+    prefault(step, workers_for(step.device(), gpu_));
+    run_staged(host == side::src ? direction::up : direction::down,
+               *converting(make_host_packer(step, host), host, step.change),
+               *make_device_packer(step, opposite(host), plan_.options, gpu_),
+               step.pieces.bytes(opposite(host)), gpu_, limits_);
+  }
+
+  void prefault(const copy_step& step, worker_pool& workers) const {
+    if (step.ends.dst.is_memory() && !step.where.dst.on_gpu()) {
+      prefault_destinations(step.pieces, workers, limits_);
+    }
+  }
+
+  std::unique_ptr<host_packer> make_host_packer(const copy_step& step, side which) {
+    if (const auto& file = step.ends[which].file) {
+      return std::make_unique<counting_packer>(file->packer(step.map(which)), file_bytes_moved_);
+    }
+    return std::make_unique<host_memory_packer>(step.map(which));
+  }
+
+  const copy_plan& plan_;
+  const tuning& limits_;
+  dma_backend& gpu_;
+  stream_order* order_;
+  std::atomic<std::size_t> file_bytes_moved_ = 0;
+};
+
+std::size_t file_bytes_in(const copy_plan& plan) {
+  std::ptrdiff_t total = 0;
+  for (const copy_step& step : plan.steps) {
+    for (const side which : both_sides) {
+      total += step.ends[which].file != nullptr ? step.pieces.bytes(which) : 0;
+    }
+  }
+  return static_cast<std::size_t>(total);
+}
+
+bool must_wait_for_stream(const copy_step& step) {
+  // The driver orders its own download. Its upload may read the source at once, though, ahead of
+  // the work that is still writing it.
+  return step.way == route::driver ? step.host_side() == side::src : !runs_on_stream(step.way);
+}
+
+}  // namespace
+
+void execute(const copy_plan& plan, stream_order& order, const progress_function& progress) {
+  for (const copy_step& step : plan.steps) {
+    order.use(step.where.src);
+    order.use(step.where.dst);
+  }
+  if (std::ranges::any_of(plan.steps, must_wait_for_stream)) {
+    order.wait_for_earlier_work();
+  }
+  executor steps(plan, order.gpu(), &order);
+  if (!progress) {
+    steps.run();
+    return;
+  }
+  const std::size_t total = file_bytes_in(plan);
+  {
+    const progress_hook reporter([&] { progress(steps.file_bytes_moved(), total); });
+    steps.run();
+  }
+  progress(total, total);
+}
+
+void execute_staged(const copy_plan& plan, dma_backend& gpu) { executor(plan, gpu, nullptr).run(); }
+
+void log_step(const copy_step& step) {
+  if (current_settings().log) {
+    // fmt::print would fail the copy if stderr were closed.
+    static_cast<void>(std::fputs(("ferry: " + to_string(step) + "\n").c_str(), stderr));
+  }
+}
+
+}  // namespace ferry::detail

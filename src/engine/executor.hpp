@@ -1,0 +1,24 @@
+#pragma once
+
+#include "engine/stream_order.hpp"
+#include "plan/copy_plan.hpp"
+
+#include <functional>
+
+// The last stage of a copy. It runs a plan's steps, and decides nothing about their routes.
+namespace ferry::detail {
+
+/// Gets the bytes that have been read from files, or written to them.
+using progress_function = std::function<void(std::size_t done, std::size_t total)>;
+
+/// Runs `plan` in the order of a stream. The caller ends `order` afterwards.
+void execute(const copy_plan& plan, stream_order& order,
+             const progress_function& progress = nullptr);
+
+/// Runs a plan of staged steps, for a caller that has itself waited for all earlier work.
+void execute_staged(const copy_plan& plan, dma_backend& gpu);
+
+/// Prints the step, if `FERRY_LOG` asks for that.
+void log_step(const copy_step& step);
+
+}  // namespace ferry::detail

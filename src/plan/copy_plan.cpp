@@ -1,0 +1,158 @@
+#include "plan/copy_plan.hpp"
+
+#include "plan/overlap_check.hpp"
+#include "plan/route.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace ferry::detail {
+namespace {
+
+std::string name_of(const endpoint& end, const memory_location& where) {
+  if (!end.is_memory()) {
+    return end.file != nullptr ? "file" : "CUDA array";
+  }
+  switch (where.kind) {
+    case memory_kind::pinned: return "pinned";
+    case memory_kind::device: return fmt::format("device {}", where.device);
+    case memory_kind::managed: return "managed";
+    case memory_kind::pageable: break;
+  }
+  return "pageable";
+}
+
+std::vector<located_pieces> locate_side(const piece_group& group, side which, locator& finder) {
+  const endpoint& end = group.ends[which];
+  if (end.is_memory()) {
+    return finder.find_all(group.pieces);
+  }
+  const memory_location where{end.array == nullptr ? memory_kind::pageable : memory_kind::device,
+                              end.array_device};
+  return {{group.pieces.size(), where, 0}};
+}
+
+/// Sorts the pieces of one group into steps, by their locations and their route.
+void add_steps(const piece_group& group, per_side<locator>& finders, copy_plan& plan) {
+  const piece_list& pieces = group.pieces;
+  const per_side<std::vector<located_pieces>> located{locate_side(group, side::src, finders.src),
+                                                      locate_side(group, side::dst, finders.dst)};
+  const std::ptrdiff_t first_step = std::ssize(plan.steps);
+  // The one allocation in which each new step's sides lie so far, or 0.
+  std::vector<per_side<position>> allocations;
+  auto src = located.src.begin();
+  auto dst = located.dst.begin();
+  for (std::ptrdiff_t first = 0, end = 0; first < pieces.size(); first = end) {
+    src += src->end == first ? 1 : 0;
+    dst += dst->end == first ? 1 : 0;
+    const loop_nest* strided = pieces.at(first, side::src).strided;
+    const std::ptrdiff_t limit = std::min(src->end, dst->end);
+    end = pieces.as_rows() != nullptr ? limit : first;
+    while (end < limit && pieces.at(end, side::src).strided == strided) {
+      ++end;
+    }
+    per_side<memory_location> where{src->where, dst->where};
+    const route way = choose_route(group, where, strided, plan.options);
+    auto step = std::find_if(plan.steps.begin() + first_step, plan.steps.end(),
+                             [&](auto& each) { return each.way == way && each.where == where; });
+    const per_side<position> here{src->allocation, dst->allocation};
+    if (step == plan.steps.end()) {
+      step = plan.steps.insert(step, {{group.ends, group.change}, way, where});
+      allocations.push_back(here);
+    }
+    step->pieces.add_from(pieces, first, end);
+    const auto& known =
+        allocations[static_cast<std::size_t>(step - plan.steps.begin() - first_step)];
+    for (const side which : both_sides) {
+      step->one_allocation[which] &=
+          !where[which].on_gpu() || (here[which] != 0 && here[which] == known[which]);
+    }
+  }
+  if ((group.ends.src.array != nullptr || group.ends.dst.array != nullptr) &&
+      allocations.size() > 1) {
+    throw invalid_argument(
+        "ferry::copy: the rows for a cuda_array lie partly on the host and partly on a GPU, or "
+        "on two; gather them in one array first");
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(route way) noexcept {
+  switch (way) {
+    case route::direct: return "direct";
+    case route::dma: return "dma";
+    case route::peer: return "peer";
+    case route::driver: return "driver";
+    case route::cpu: return "cpu";
+    case route::staged_up: return "staged up";
+    case route::staged_down: return "staged down";
+    case route::relay: break;
+  }
+  return "relay";
+}
+
+int copy_step::device() const noexcept {
+  const bool in_dst = where.dst.kind == memory_kind::device || !where.src.on_gpu();
+  return ends.src.array == nullptr && in_dst ? where.dst.device : where.src.device;
+}
+
+pack_map copy_step::map(side which) const {
+  // A CUDA array takes its texels in order, and a file is fastest that way. Otherwise the host
+  // leads, since scattered accesses cost far more there than in GPU memory.
+  const bool crosses_link = where.src.on_gpu() != where.dst.on_gpu();
+  const side lead = !ends.src.is_memory()   ? side::src
+                    : !ends.dst.is_memory() ? side::dst
+                    : crosses_link          ? host_side()
+                                            : side::dst;
+  return {pieces, which, lead, one_allocation[which]};
+}
+
+std::string to_string(const copy_step& step) {
+  std::ptrdiff_t runs = 0;
+  for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
+    runs += step.pieces.at(index, side::src).runs();
+  }
+  const bool converts = step.change.changes_bytes();
+  return fmt::format("{} bytes{}, {} -> {}: {}{}", step.pieces.bytes(side::src),
+                     runs == 1 || converts ? "" : fmt::format(" in {} runs", runs),
+                     name_of(step.ends.src, step.where.src), name_of(step.ends.dst, step.where.dst),
+                     name_of(step.way), converts ? ", converted" : "");
+}
+
+copy_plan make_plan(const copy_description& copy, const machine_facts& machine,
+                    const plan_options& options) {
+  std::vector<list_side> in_memory;
+  copy.for_each_group([&](const piece_group& group) {
+    for (const side which : both_sides) {
+      if (group.ends[which].is_memory()) {
+        in_memory.push_back({&group.pieces, which});
+      }
+    }
+    if (group.ends.src.array != nullptr && group.ends.src.array == group.ends.dst.array) {
+      throw invalid_argument(
+          "ferry::copy: source and destination overlap: they are one cuda_array");
+    }
+  });
+  require_no_overlap(in_memory);
+  per_side<locator> finders{{machine, side::src}, {machine, side::dst}};
+  // Rows past the end of a GPU array would otherwise pass for pageable memory.
+  for (const auto& [bounds, which] : copy.whole_arrays()) {
+    finders[which].find(bounds);
+  }
+  copy_plan plan{options, {}};
+  copy.for_each_group([&](const piece_group& group) { add_steps(group, finders, plan); });
+  for (copy_step& step : plan.steps) {
+    step.way = refine_route(step, machine, options);
+    if (options.capturing) {
+      require_capturable(step);
+    }
+  }
+  std::ranges::partition(plan.steps, runs_on_stream, &copy_step::way);
+  return plan;
+}
+
+}  // namespace ferry::detail

@@ -1,0 +1,83 @@
+#pragma once
+
+#include "plan/description.hpp"
+#include "plan/locator.hpp"
+#include "plan/pack_map.hpp"
+#include "plan/tuning.hpp"
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+// The second stage of a copy. It makes every remaining check, and picks every route.
+namespace ferry::detail {
+
+/// How the pieces of one step travel. plan/route.cpp chooses.
+enum class route : unsigned char {
+  /// On the caller's stream, by DMA or by a kernel.
+  direct,
+  /// On the caller's stream, by DMA alone.
+  dma,
+  /// On the caller's stream, from one GPU to another.
+  peer,
+  /// Pageable memory by the driver's own copy, where ferry's would be no faster.
+  driver,
+  /// From host to host, on the workers.
+  cpu,
+  /// Through the pinned ring, where the workers pack or unpack them.
+  staged_up,
+  staged_down,
+  /// Packed on one GPU, sent dense, and unpacked on the other.
+  relay,
+};
+
+[[nodiscard]] std::string_view name_of(route way) noexcept;
+
+/// Whether the stream alone keeps such a step in order. Others must first wait for the stream.
+[[nodiscard]] constexpr bool runs_on_stream(route way) noexcept {
+  return way == route::direct || way == route::dma || way == route::peer;
+}
+
+/// The pieces of a group that go between the same locations by the same route.
+struct copy_step : piece_group {
+  route way = route::cpu;
+  /// A file counts as pageable memory, and a CUDA array as its device's.
+  per_side<memory_location> where = {};
+  /// Whether a side's pieces may be joined where they touch.
+  per_side<bool> one_allocation = {true, true};
+
+  /// The GPU that does the work, or -1 between host memories.
+  [[nodiscard]] int device() const noexcept;
+  [[nodiscard]] side host_side() const noexcept {
+    return where.src.on_gpu() ? side::dst : side::src;
+  }
+  [[nodiscard]] pack_map map(side which) const;
+};
+
+/// As "8388608 bytes, pageable -> device 0: staged up".
+[[nodiscard]] std::string to_string(const copy_step& step);
+
+struct plan_options {
+  tuning limits = {};
+  /// The stream is being captured, so every step must be one that a graph can replay.
+  bool capturing = false;
+  /// False in `ferry run`, where loading a kernel would wait for the whole GPU.
+  bool may_launch_kernels = true;
+};
+
+/// A copy that is ready to run, any number of times. It owns all that it needs, apart from the
+/// arrays themselves.
+struct copy_plan {
+  plan_options options;
+  /// Those that run on the stream come first, and so overlap the others.
+  std::vector<copy_step> steps;
+};
+
+/// It has no side effects, and depends on nothing but its arguments.
+///
+/// @throws invalid_argument if memory overlaps or overruns its allocation, or for a copy that no
+///         route can make.
+[[nodiscard]] copy_plan make_plan(const copy_description& copy, const machine_facts& machine,
+                                  const plan_options& options);
+
+}  // namespace ferry::detail
