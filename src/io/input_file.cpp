@@ -20,10 +20,10 @@ constexpr std::ptrdiff_t widest_gap_to_read = 2 * kib;
 constexpr std::ptrdiff_t scratch_bytes = 64 * kib;
 
 /// The first axis from which inwards the runs lie close enough to be read with their gaps, and
-/// the bytes that one turn of that axis spans.
+/// the bytes that one step along that axis spans.
 struct close_axes {
   std::size_t first;
-  std::ptrdiff_t turn_bytes;
+  std::ptrdiff_t step_bytes;
 };
 
 close_axes find_close_axes(const loop_nest& loops) {
@@ -83,21 +83,21 @@ class input_file::reading_packer final : public host_packer {
       if (within.rank == 0) {
         source_.read(from, origin + offset, into + to, within.run);
       } else {
-        read_with_gaps(from, origin + offset, into + to, within, close.turn_bytes);
+        read_with_gaps(from, origin + offset, into + to, within, close.step_bytes);
       }
     });
   }
 
   void read_with_gaps(int from, std::ptrdiff_t offset, std::byte* into, loop_nest loops,
-                      std::ptrdiff_t turn_bytes) const {
+                      std::ptrdiff_t step_bytes) const {
     alignas(64) std::byte scratch[scratch_bytes];
     const axis outer = loops.axes().front();
-    const std::ptrdiff_t max_turns = (scratch_bytes - turn_bytes) / outer.src_stride + 1;
-    for (std::ptrdiff_t done = 0; done < outer.extent; done += max_turns) {
-      const std::ptrdiff_t turns = std::min(max_turns, outer.extent - done);
+    const std::ptrdiff_t max_steps = (scratch_bytes - step_bytes) / outer.src_stride + 1;
+    for (std::ptrdiff_t done = 0; done < outer.extent; done += max_steps) {
+      const std::ptrdiff_t steps = std::min(max_steps, outer.extent - done);
       source_.read(from, offset + done * outer.src_stride, scratch,
-                   (turns - 1) * outer.src_stride + turn_bytes);
-      loops.axes().front().extent = turns;
+                   (steps - 1) * outer.src_stride + step_bytes);
+      loops.axes().front().extent = steps;
       copy_piece({scratch, into + done * outer.dst_stride, loops.bytes(), &loops}, stores::cached);
     }
   }

@@ -31,7 +31,7 @@ struct machine_facts {
   std::optional<std::string> why_no_gpu = {};
   /// The GPUs that this process checked.
   std::vector<gpu_facts> gpus = {};
-  detail::cpu_census cpus = {};
+  detail::cpu_counts cpus = {};
   std::size_t numa_nodes = 1;
   /// The rate of a copy within host memory, using all of ferry's threads.
   std::optional<double> host_copy_rate = {};

@@ -209,7 +209,7 @@ void check_host_throughput(const machine_facts& machine, diagnosis& found) {
   for (const gpu_facts& gpu : machine.gpus) {
     link = std::max(link, gpu.pinned_up);
   }
-  const detail::cpu_census& cpus = machine.cpus;
+  const detail::cpu_counts& cpus = machine.cpus;
   const int usable = detail::usable_cpus(cpus);
   // Eight threads saturate PCIe 5, and a faster link does not call for more.
   const int needed = link ? std::min(static_cast<int>(std::ceil(*link / thread_rate)), 8) : 0;
