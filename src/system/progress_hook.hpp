@@ -6,7 +6,7 @@
 namespace ferry::detail {
 
 /// While it lives, long work on this thread calls `visit` about ten times a second. A `visit`
-/// that throws stops the work as any failure does. Checkpoints nest.
+/// that throws stops the work as any failure does. Hooks nest.
 class progress_hook {
  public:
   static constexpr std::chrono::milliseconds period{100};
@@ -16,10 +16,10 @@ class progress_hook {
   progress_hook& operator=(const progress_hook&) = delete;
   ~progress_hook();
 
-  /// Visits this thread's checkpoints that are due.
+  /// Visits this thread's hooks that are due.
   static void poll();
 
-  /// Hides this thread's checkpoints while it lives. A visit may call ferry, so work that holds
+  /// Hides this thread's hooks while it lives. A visit may call ferry, so work that holds
   /// one of its locks needs this.
   class suspended {
    public:

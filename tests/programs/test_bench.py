@@ -85,19 +85,19 @@ def test_each_probe_has_the_accesses_that_it_claims(needs):
     code = run(tool, "--dump-sass", FERRY).stdout.split("Function : ")
     reads = r"\b(LDS|LDC|TLD|LDG|LDL|STL|FFMA)\S* [^;]*;"
     claims = {
-        "streamILNS1_4pathE1E": (r"LDS(\.U)? ", 8),
-        "streamILNS1_4pathE2E": (r"LDC \S+ c\[0x3\]\[R", 8),
-        "streamILNS1_4pathE3E": (r"TLD", 8),
-        "streamILNS1_4pathE4E": (r"LDG\.E\.128\.STRONG\.(SM|CTA)", 8),
-        "streamILNS1_4pathE5E": (r"LDG\.E\.128\.STRONG\.GPU", 8),
-        "streamILNS1_4pathE6E": (r"LDG\.E\.STRONG\.GPU", 8),
-        "streamILNS1_4pathE7E": (r"LDG\.E\.STRONG\.GPU", 8),
+        "streamILNS1_11access_pathE1E": (r"LDS(\.U)? ", 8),
+        "streamILNS1_11access_pathE2E": (r"LDC \S+ c\[0x3\]\[R", 8),
+        "streamILNS1_11access_pathE3E": (r"TLD", 8),
+        "streamILNS1_11access_pathE4E": (r"LDG\.E\.128\.STRONG\.(SM|CTA)", 8),
+        "streamILNS1_11access_pathE5E": (r"LDG\.E\.128\.STRONG\.GPU", 8),
+        "streamILNS1_11access_pathE6E": (r"LDG\.E\.STRONG\.GPU", 8),
+        "streamILNS1_11access_pathE7E": (r"LDG\.E\.STRONG\.GPU", 8),
         "multiply_add": (r"FFMA", 128),
-        "chaseILNS1_4pathE1E": (r"LDS(\.U)? ", 32),
-        "chaseILNS1_4pathE2E": (r"LDC \S+ c\[0x3\]\[R", 32),
-        "chaseILNS1_4pathE3E": (r"TLD", 32),
-        "chase_addressesILNS1_4pathE4E": (r"LDG\.E\.64\.STRONG\.(SM|CTA)", 16),
-        "chase_addressesILNS1_4pathE5E": (r"LDG\.E\.64\.STRONG\.GPU", 16),
+        "chaseILNS1_11access_pathE1E": (r"LDS(\.U)? ", 32),
+        "chaseILNS1_11access_pathE2E": (r"LDC \S+ c\[0x3\]\[R", 32),
+        "chaseILNS1_11access_pathE3E": (r"TLD", 32),
+        "chase_addressesILNS1_11access_pathE4E": (r"LDG\.E\.64\.STRONG\.(SM|CTA)", 16),
+        "chase_addressesILNS1_11access_pathE5E": (r"LDG\.E\.64\.STRONG\.GPU", 16),
     }
     for name, (access, at_least) in claims.items():
         kernels = [text for text in code if name in text.partition("\n")[0]]
