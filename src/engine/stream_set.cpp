@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <mutex>
+#include <ranges>
 #include <vector>
 
 namespace ferry::detail {
@@ -45,8 +46,8 @@ std::unique_ptr<stream_set::handles> take_spare(const context& here) {
   std::erase_if(spares, [&](const auto& each) {
     return each->home().device() == here.device() && each->home() != here;
   });
-  const auto newest = std::find_if(spares.rbegin(), spares.rend(),
-                                   [&](const auto& each) { return each->home() == here; });
+  const auto newest = std::ranges::find_if(spares | std::views::reverse,
+                                           [&](const auto& each) { return each->home() == here; });
   if (newest == spares.rend()) {
     return nullptr;
   }

@@ -46,7 +46,7 @@ class input_file::reading_packer final : public host_packer {
  public:
   reading_packer(const input_file& source, pack_map map) : source_(source), map_(std::move(map)) {}
 
-  void move(byte_range range, std::byte* packed, stores kind) const override {
+  void move(byte_range range, std::byte* packed, stores /*kind*/) const override {
     // Threads that make many short reads through one descriptor fight over its use count.
     descriptor own;
     map_.for_each_part(
@@ -60,14 +60,6 @@ class input_file::reading_packer final : public host_packer {
           loops == nullptr ? source_.read(from, offset, into, bytes)
                            : read_strided(from, offset, into, *loops);
         });
-    if (kind == stores::demoted && chooses_stores()) {
-      demote(packed, static_cast<std::size_t>(range.count));
-    }
-  }
-
-  [[nodiscard]] bool chooses_stores() const noexcept override {
-    static const bool on = std::getenv("TRY_DEMOTE") != nullptr;
-    return on;
   }
 
  private:

@@ -141,14 +141,6 @@ std::size_t shared_cache_bytes() noexcept {
   return static_cast<std::size_t>(std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 0L));
 }
 
-void demote([[maybe_unused]] const std::byte* data, [[maybe_unused]] std::size_t bytes) noexcept {
-#ifdef __x86_64__
-  for (std::size_t at = 0; at < bytes; at += line) {
-    asm volatile("cldemote (%0)" : : "r"(data + at));
-  }
-#endif
-}
-
 void store_fence() noexcept {
 #ifdef __x86_64__
   _mm_sfence();

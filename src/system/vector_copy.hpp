@@ -32,9 +32,6 @@ struct vector_unit {
 /// The units that this CPU has, widest first. The last is portable.
 [[nodiscard]] std::span<const vector_unit> vector_units() noexcept;
 
-/// Pushes what this core has just written on to the cache that all cores share, if the CPU can.
-void demote(const std::byte* data, std::size_t bytes) noexcept;
-
 void store_fence() noexcept;
 
 }  // namespace ferry::detail

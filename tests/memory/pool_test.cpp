@@ -131,6 +131,7 @@ TEST_F(Pool, KeepsAGibibyteOfDeviceMemoryAtMost) {
   const stream queue;
   for (const std::ptrdiff_t count : {1, 12}) {
     std::vector<tensor> tensors;
+    tensors.reserve(static_cast<std::size_t>(count));
     for (std::ptrdiff_t index = 0; index < count; ++index) {
       tensors.emplace_back(dtype::uint8, std::vector{(std::ptrdiff_t{3} << 30) / count},
                            device_id(0));

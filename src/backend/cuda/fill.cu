@@ -54,8 +54,8 @@ void fill_from(std::byte* dst, const loop_nest& loops, std::span<const std::byte
         bytes[index] = value[(phase + index) % value.size()];
       }
       with_word_loops(each.loops, word_bytes, [&]<class Nest>(const Nest& nest) {
-        launch(fill_words<Word, Nest>, divide_up(nest.iterations, threads * words_per_thread), threads,
-               0, stream, dst + each.dst_offset, nest, repeated);
+        launch(fill_words<Word, Nest>, divide_up(nest.iterations, threads * words_per_thread),
+               threads, 0, stream, dst + each.dst_offset, nest, repeated);
       });
       phase += static_cast<std::size_t>(each.loops.bytes());
     });

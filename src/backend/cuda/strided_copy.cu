@@ -118,8 +118,8 @@ void launch_words(const std::byte* src, std::byte* dst, const loop_nest& loops,
     return;
   }
   with_word_loops(loops, sizeof(Word), [&]<class Nest>(const Nest& nest) {
-    launch(copy_words<Word, Nest>, divide_up(nest.iterations, threads * words_per_thread), threads, 0,
-           stream, src, dst, nest);
+    launch(copy_words<Word, Nest>, divide_up(nest.iterations, threads * words_per_thread), threads,
+           0, stream, src, dst, nest);
   });
 }
 
