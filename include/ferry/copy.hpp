@@ -12,7 +12,14 @@ namespace ferry {
 namespace detail {
 
 /// How much of an operation has ended when its call returns.
-enum class completion : unsigned char { everything, host_memory, nothing };
+enum class completion : unsigned char {
+  everything,
+  /// All that uses host or managed memory.
+  host_memory,
+  nothing,
+  /// What the CPU must do. DMA to and from pinned memory may still run.
+  cpu_work,
+};
 
 FERRY_API transfer copy(const operand& src, const operand& dst, cudaStream_t stream,
                         completion until);
@@ -49,12 +56,21 @@ void copy(const Src& src, Dst&& dst, stream_ref stream) {
 /// Starts a copy in the order of `stream`. Keep both sides alive, and leave their host memory
 /// alone, until the transfer is done.
 ///
-/// A dense copy between pinned and device memory returns at once. One that needs the CPU holds
-/// the caller, and is refused while `stream` is being captured.
+/// It returns at once, whatever the memory and even if the stream is busy, unless too many copies
+/// are in flight. A copy that needs the CPU is refused while `stream` is being captured.
 template <class Src, class Dst>
   requires detail::writable_from<Dst, const Src>
 [[nodiscard]] transfer copy_async(const Src& src, Dst&& dst, stream_ref stream = {nullptr}) {
-  return detail::erase_and_copy(src, dst, stream, detail::completion::nothing);
+  return detail::erase_and_copy(
+      src, dst, stream,
+      detail::outlives_call<Dst> ? detail::completion::nothing : detail::completion::cpu_work);
+}
+
+/// With a temporary that owns its elements, it holds its caller for as long as the CPU has work.
+template <class Src, class Dst>
+  requires detail::writable_from<Dst, const Src> && (!detail::outlives_call<Src>)
+[[nodiscard]] transfer copy_async(const Src&& src, Dst&& dst, stream_ref stream = {nullptr}) {
+  return detail::erase_and_copy(src, dst, stream, detail::completion::cpu_work);
 }
 
 /// `copy` for raw pointers to any memory.

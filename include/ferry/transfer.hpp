@@ -6,7 +6,7 @@
 
 namespace ferry {
 namespace detail {
-class owned_event;
+class transfer_state;
 }  // namespace detail
 
 /// A copy in flight. Its host memory is ferry's until it is done. The destructor waits.
@@ -14,23 +14,22 @@ class FERRY_API transfer {
  public:
   /// A transfer that is already done.
   transfer() noexcept;
-  explicit transfer(std::unique_ptr<detail::owned_event> end) noexcept;
+  explicit transfer(std::unique_ptr<detail::transfer_state> state) noexcept;
   transfer(transfer&& other) noexcept;
   /// Waits for the transfer that it replaces.
   transfer& operator=(transfer&& other) noexcept;
   /// Waits, but cannot report a failure: call `wait()` for that.
   ~transfer();
 
-  /// @throws cuda_error if the copy, or earlier work on its stream, failed.
+  /// @throws error as `wait` does, once the copy has failed.
   [[nodiscard]] bool done() const;
 
-  /// @throws cuda_error if the copy, or earlier work on its stream, failed.
+  /// @throws cuda_error if the copy, or earlier work on its stream, failed; file_error if its
+  ///         file could not be read.
   void wait() const;
 
  private:
-  void wait_quietly() const noexcept;
-
-  std::unique_ptr<detail::owned_event> end_;
+  std::unique_ptr<detail::transfer_state> state_;
 };
 
 }  // namespace ferry

@@ -6,6 +6,7 @@
 
 #include <ferry/managed.hpp>
 
+#include <atomic>
 #include <span>
 
 // All that ferry asks of a GPU, split by concern. The rules of `dma_backend` hold for every part.
@@ -78,6 +79,20 @@ class array_backend {
   virtual void destroy_surface(cudaSurfaceObject_t surface) = 0;
 };
 
+/// A counter in pinned memory, and one of its values. Values wrap around.
+struct counter_value {
+  /// Null for none.
+  std::uint32_t* counter = nullptr;
+  std::uint32_t value = 0;
+
+  /// How far the counter is past the value; negative if it has not got there.
+  [[nodiscard]] std::int32_t lead() const noexcept {
+    return static_cast<std::int32_t>(std::atomic_ref(*counter).load(std::memory_order_acquire) -
+                                     value);
+  }
+  void store() const noexcept { std::atomic_ref(*counter).store(value, std::memory_order_release); }
+};
+
 /// Every part, and the calls that order work across the caller's streams and devices.
 class backend : public dma_backend,
                 public memory_backend,
@@ -90,6 +105,10 @@ class backend : public dma_backend,
   [[nodiscard]] virtual bool done(cudaStream_t stream) = 0;
   [[nodiscard]] virtual int device_of(cudaStream_t stream) = 0;
   virtual void wait(cudaStream_t stream, cudaEvent_t event) = 0;
+  /// Unlike its handle, this names no other stream, ever.
+  [[nodiscard]] virtual std::uint64_t stream_id(cudaStream_t stream) = 0;
+  /// Makes the stream store one counter, and then wait until the other has reached its value.
+  virtual void store_and_wait(counter_value stored, counter_value awaited, cudaStream_t stream) = 0;
   virtual void synchronize_device() = 0;
   /// Records the work on all the device's streams. False if the driver is too old to.
   [[nodiscard]] virtual bool record_device(cudaEvent_t event) = 0;

@@ -18,21 +18,13 @@ void throw_status(cudaError_t status, std::string_view where) {
       throw no_device(message +
                       "; there is no usable GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set "
                       "FERRY_BACKEND=host to run ferry on the CPU");
-    case cudaErrorIllegalAddress:
-    case cudaErrorMisalignedAddress:
-    case cudaErrorInvalidAddressSpace:
-    case cudaErrorIllegalInstruction:
-    case cudaErrorInvalidPc:
-    case cudaErrorHardwareStackError:
-    case cudaErrorAssert:
-    case cudaErrorLaunchFailure:
-    case cudaErrorLaunchTimeout:
-    case cudaErrorECCUncorrectable:
-      throw cuda_error(status, message +
-                                   "; this error is sticky: earlier work on the GPU faulted, and "
-                                   "every CUDA call fails until you restart the process");
-    default: throw cuda_error(status, message);
+    default: break;
   }
+  throw cuda_error(status, !is_sticky(status)
+                               ? message
+                               : message +
+                                     "; this error is sticky: earlier work on the GPU faulted, and "
+                                     "every CUDA call fails until you restart the process");
 }
 
 void throw_status(cudaError_t status, const char* file, int line) {

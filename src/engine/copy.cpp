@@ -2,6 +2,7 @@
 #include "engine/copy.hpp"
 
 #include "engine/active_tuning.hpp"
+#include "engine/transfer_state.hpp"
 #include "memory/locate.hpp"
 #include "memory/registrations.hpp"
 #include "plan/extents.hpp"
@@ -41,23 +42,36 @@ bool try_short_cut(const void* src, void* dst, std::size_t bytes, cudaStream_t s
 
 copy_plan plan_copy(const copy_description& copy, const stream_order& order) {
   return make_plan(copy, backend_facts(order.captured_stream()),
-                   {.limits = active_tuning(), .capturing = order.captured_stream() != nullptr});
+                   {.limits = active_tuning(),
+                    .capturing = order.captured_stream() != nullptr,
+                    .asynchronous = order.is_asynchronous()});
 }
 
 transfer copy(const copy_description& copy, cudaStream_t stream, completion until,
               const progress_function& progress) {
-  stream_order order(stream, until);
-  if (until != completion::nothing) {
+  if (!leaves_stream_running(until)) {
+    stream_order order(stream, until);
     order.require_no_capture("a copy that its caller may wait for");
+    execute(plan_copy(copy, order), order, progress);
+    order.finish();
+    return {};
   }
-  execute(plan_copy(copy, order), order, progress);
-  return transfer(order.finish());
+  // It is destroyed after `order`, which waits for the stream after a failure.
+  auto running = std::make_unique<transfer_state>();
+  stream_order order(stream, until);
+  if (order.is_asynchronous()) {
+    execute_async(std::make_shared<const copy_plan>(plan_copy(copy, order)), order, running->jobs);
+  } else {
+    execute(plan_copy(copy, order), order);
+  }
+  running->end = order.finish();
+  return running->end == nullptr ? transfer() : transfer(std::move(running));
 }
 
 void start_copy(const operand& src, const operand& dst, cudaStream_t stream) {
   copy_description pair;
   pair.add(src, dst);
-  stream_order order(stream, completion::nothing);
+  stream_order order(stream, completion::cpu_work);
   execute(plan_copy(pair, order), order);
   order.leave_running();
 }

@@ -11,7 +11,7 @@ namespace ferry::detail {
 transfer copy(const copy_description& copy, cudaStream_t stream, completion until,
               const progress_function& progress = nullptr);
 
-/// As `copy_async`, for a caller that will itself wait for the stream.
+/// Does the CPU's share of a copy and queues the rest, for a caller that will wait for the stream.
 void start_copy(const operand& src, const operand& dst, cudaStream_t stream);
 
 }  // namespace ferry::detail

@@ -3,6 +3,7 @@
 #include "engine/converting_packer.hpp"
 #include "engine/cpu_copy.hpp"
 #include "engine/device_packers.hpp"
+#include "engine/gated_transfer.hpp"
 #include "engine/relay.hpp"
 #include "engine/staged_transfer.hpp"
 #include "engine/stream_copier.hpp"
@@ -48,6 +49,47 @@ class counting_packer final : public host_packer {
   std::atomic<std::size_t>& moved_;
 };
 
+/// `moved`, unless it is null, adds up the bytes that are read from a file or written to one.
+std::unique_ptr<host_packer> make_host_packer(const copy_step& step, side which,
+                                              std::atomic<std::size_t>* moved) {
+  const auto& file = step.ends[which].file;
+  if (file == nullptr) {
+    return std::make_unique<host_memory_packer>(step.map(which));
+  }
+  std::unique_ptr<host_packer> packer = file->packer(step.map(which));
+  return moved == nullptr ? std::move(packer)
+                          : std::make_unique<counting_packer>(std::move(packer), *moved);
+}
+
+void prefault(const copy_step& step, worker_pool& workers, const tuning& limits) {
+  if (step.ends.dst.is_memory() && !step.where.dst.on_gpu()) {
+    prefault_destinations(step.pieces, workers, limits);
+  }
+}
+
+void run_on_cpu(const copy_step& step, worker_pool& workers, const tuning& limits,
+                std::atomic<std::size_t>* moved) {
+  const std::ptrdiff_t bytes = step.pieces.bytes(side::dst);
+  if (step.is_plain() && bytes <= 2 * limits.largest_task) {
+    for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
+      copy_piece(step.pieces[index], stores::cached);
+    }
+    return;
+  }
+  prefault(step, workers, limits);
+  copy_on_workers(*converting(make_host_packer(step, side::src, moved), side::src, step.change),
+                  *make_host_packer(step, side::dst, moved), bytes, workers, limits);
+}
+
+direction direction_of(const copy_step& step) {
+  return step.host_side() == side::src ? direction::up : direction::down;
+}
+
+copy_step as_staged(copy_step step) {
+  step.way = direction_of(step) == direction::up ? route::staged_up : route::staged_down;
+  return step;
+}
+
 class executor {
  public:
   /// Only staged steps can do without an `order`.
@@ -62,7 +104,6 @@ class executor {
     }
   }
 
- private:
   void run_step(const copy_step& step) {
     const profiler_range shown(step.way);
     if (step.way == route::driver) {
@@ -77,7 +118,9 @@ class executor {
                                   order_->stream_for_dma());
         }
         break;
-      case route::cpu: run_on_cpu(step); break;
+      case route::cpu:
+        run_on_cpu(step, workers_for(gpu_.current_device(), gpu_), limits_, &file_bytes_moved_);
+        break;
       case route::staged_up:
       case route::staged_down: run_through_ring(step); break;
       case route::relay:
@@ -90,6 +133,7 @@ class executor {
     }
   }
 
+ private:
   void queue_on_stream(const copy_step& step) {
     const auto queue = [&](cudaStream_t stream) {
       if (!step.is_plain()) {
@@ -129,48 +173,21 @@ class executor {
       }
       // The driver refuses a range that runs from pageable into pinned memory, which no query
       // shows beforehand. Staging serves any host memory.
-      copy_step staged = step;
-      staged.way = step.host_side() == side::src ? route::staged_up : route::staged_down;
       order_->wait_for_earlier_work();
-      run_step(staged);
+      run_step(as_staged(step));
     }
-  }
-
-  void run_on_cpu(const copy_step& step) {
-    const std::ptrdiff_t bytes = step.pieces.bytes(side::dst);
-    if (step.is_plain() && bytes <= 2 * limits_.largest_task) {
-      for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
-        copy_piece(step.pieces[index], stores::cached);
-      }
-      return;
-    }
-    worker_pool& workers = workers_for(gpu_.current_device(), gpu_);
-    prefault(step, workers);
-    copy_on_workers(*converting(make_host_packer(step, side::src), side::src, step.change),
-                    *make_host_packer(step, side::dst), bytes, workers, limits_);
   }
 
   void run_through_ring(const copy_step& step) {
     const side host = step.host_side();
     const device_scope scope(step.device(), gpu_);
-    prefault(step, workers_for(step.device(), gpu_));
-    run_staged(host == side::src ? direction::up : direction::down,
-               *converting(make_host_packer(step, host), host, step.change),
+    worker_pool& workers = workers_for(step.device(), gpu_);
+    prefault(step, workers, limits_);
+    const auto packer =
+        converting(make_host_packer(step, host, &file_bytes_moved_), host, step.change);
+    run_staged({direction_of(step), *packer, workers, limits_},
                *make_device_packer(step, opposite(host), plan_.options, gpu_),
-               step.pieces.bytes(opposite(host)), gpu_, limits_);
-  }
-
-  void prefault(const copy_step& step, worker_pool& workers) const {
-    if (step.ends.dst.is_memory() && !step.where.dst.on_gpu()) {
-      prefault_destinations(step.pieces, workers, limits_);
-    }
-  }
-
-  std::unique_ptr<host_packer> make_host_packer(const copy_step& step, side which) {
-    if (const auto& file = step.ends[which].file) {
-      return std::make_unique<counting_packer>(file->packer(step.map(which)), file_bytes_moved_);
-    }
-    return std::make_unique<host_memory_packer>(step.map(which));
+               step.pieces.bytes(opposite(host)), gpu_);
   }
 
   const copy_plan& plan_;
@@ -196,13 +213,62 @@ bool must_wait_for_stream(const copy_step& step) {
   return step.way == route::driver ? step.host_side() == side::src : !runs_on_stream(step.way);
 }
 
-}  // namespace
-
-void execute(const copy_plan& plan, stream_order& order, const progress_function& progress) {
+void note_memory(const copy_plan& plan, stream_order& order) {
   for (const copy_step& step : plan.steps) {
     order.use(step.where.src);
     order.use(step.where.dst);
   }
+}
+
+/// Leaves a step to a feeder, which keeps the plan alive. Null if the step must hold its caller.
+std::shared_ptr<feeder_job> start_step(const std::shared_ptr<const copy_plan>& plan,
+                                       const copy_step& step, stream_order& order) {
+  if (runs_on_stream(step.way) || step.way == route::relay ||
+      (step.way == route::driver && order.is_idle())) {
+    return nullptr;
+  }
+  backend& gpu = order.gpu();
+  const tuning& limits = plan->options.limits;
+  const int device = step.way == route::cpu ? order.device() : step.device();
+  const device_scope scope(device, gpu);
+  worker_pool& workers = workers_for(device, gpu);
+  if (step.way == route::cpu) {
+    return start_on_host(
+        [plan, &step, &workers, &limits] { run_on_cpu(step, workers, limits, nullptr); }, device,
+        order);
+  }
+  const side host = step.host_side();
+  return start_gated(direction_of(step),
+                     {[plan, &step, &workers, &limits] { prefault(step, workers, limits); },
+                      converting(make_host_packer(step, host, nullptr), host, step.change)},
+                     *make_device_packer(step, opposite(host), plan->options, gpu),
+                     step.pieces.bytes(opposite(host)), device, order, limits);
+}
+
+}  // namespace
+
+void execute_async(const std::shared_ptr<const copy_plan>& plan, stream_order& order,
+                   std::vector<std::shared_ptr<feeder_job>>& jobs) {
+  note_memory(*plan, order);
+  jobs.reserve(plan->steps.size());
+  executor steps(*plan, order.gpu(), &order);
+  for (const copy_step& step : plan->steps) {
+    if (std::shared_ptr<feeder_job> job = start_step(plan, step, order)) {
+      jobs.push_back(std::move(job));
+      if (current_settings().log) {
+        log_step(step.way == route::driver ? as_staged(step) : step);
+      }
+      continue;
+    }
+    if (must_wait_for_stream(step)) {
+      order.wait_for_earlier_work();
+    }
+    steps.run_step(step);
+  }
+}
+
+void execute(const copy_plan& plan, stream_order& order, const progress_function& progress) {
+  note_memory(plan, order);
   if (std::ranges::any_of(plan.steps, must_wait_for_stream)) {
     order.wait_for_earlier_work();
   }

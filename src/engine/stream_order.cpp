@@ -3,7 +3,6 @@
 #include "plan/route.hpp"
 
 #include <algorithm>
-#include <optional>
 
 namespace ferry::detail {
 
@@ -50,13 +49,26 @@ void stream_order::wait_for_earlier_work() {
   }
 }
 
-void stream_order::synchronize() {
-  // A default stream's handle names the stream of whichever device is current.
-  std::optional<device_scope> scope;
-  if (callers_device_ >= 0) {
-    scope.emplace(callers_device_, gpu_);
+std::optional<device_scope> stream_order::on_callers_device() const {
+  if (callers_device_ < 0) {
+    return std::nullopt;
   }
+  return std::optional<device_scope>(std::in_place, callers_device_, gpu_);
+}
+
+void stream_order::synchronize() {
+  const auto scope = on_callers_device();
   gpu_.synchronize(stream_);
+}
+
+bool stream_order::is_idle() const {
+  const auto scope = on_callers_device();
+  return gpu_.done(stream_);
+}
+
+std::uint64_t stream_order::stream_id() const {
+  const auto scope = on_callers_device();
+  return gpu_.stream_id(stream_);
 }
 
 cudaStream_t stream_order::stream_for_dma() noexcept {
@@ -66,6 +78,7 @@ cudaStream_t stream_order::stream_for_dma() noexcept {
 
 void stream_order::on_device(int device, const std::function<void(cudaStream_t)>& queue) {
   queued_ = true;
+  const auto callers = on_callers_device();
   if (gpu_.device_of(stream_) == device) {
     const device_scope scope(device, gpu_);
     queue(stream_);
@@ -104,7 +117,7 @@ void stream_order::run_kernel(int device, const std::function<void(cudaStream_t)
 std::unique_ptr<owned_event> stream_order::finish() {
   std::unique_ptr<owned_event> end;
   if (queued_ && !capturing_) {
-    if (until_ == completion::nothing) {
+    if (leaves_stream_running(until_)) {
       end = record_event(stream_, gpu_);
     } else if (until_ == completion::everything || uses_host_memory_) {
       synchronize();

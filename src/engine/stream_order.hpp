@@ -7,10 +7,16 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 namespace ferry::detail {
+
+/// Whether a call returns without waiting for what it has queued on its stream.
+[[nodiscard]] constexpr bool leaves_stream_running(completion until) noexcept {
+  return until == completion::nothing || until == completion::cpu_work;
+}
 
 /// Keeps one call's promises about its stream: the call starts after the work queued there, later
 /// work sees its result, and it returns only when as much has ended as the caller asked for.
@@ -27,6 +33,11 @@ class stream_order {
   [[nodiscard]] cudaStream_t captured_stream() const noexcept {
     return capturing_ ? stream_ : nullptr;
   }
+
+  [[nodiscard]] bool is_asynchronous() const noexcept { return until_ == completion::nothing; }
+  [[nodiscard]] int device() const { return gpu_.device_of(stream_); }
+  [[nodiscard]] bool is_idle() const;
+  [[nodiscard]] std::uint64_t stream_id() const;
 
   /// Says that the call reads or writes this memory. Call it for all of it before the first write.
   ///
@@ -55,6 +66,8 @@ class stream_order {
   void leave_running() noexcept { queued_ = false; }
 
  private:
+  /// A default stream's handle names the stream of whichever device is current.
+  [[nodiscard]] std::optional<device_scope> on_callers_device() const;
   void synchronize();
 
   backend& gpu_;

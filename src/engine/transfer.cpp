@@ -1,40 +1,94 @@
-#include "backend/handles.hpp"
+#include "engine/transfer_state.hpp"
+#include "system/process.hpp"
+#include "system/progress_hook.hpp"
 
+#include <ferry/error.hpp>
 #include <ferry/transfer.hpp>
 
 #include <utility>
 
 namespace ferry {
+namespace detail {
+
+transfer_state::~transfer_state() {
+  if (end != nullptr && end->home().alive()) {
+    const progress_hook::suspended no_hooks;
+    ignore_errors([this] { wait(); });
+  }
+  if (!in_forked_child()) {
+    end_jobs();
+  }
+}
+
+bool transfer_state::done() const {
+  const bool passed = stream_has_passed();
+  if (passed && !jobs.empty()) {
+    finish();
+  }
+  return passed;
+}
+
+void transfer_state::wait() const {
+  require_not_forked();
+  // CUDA's own wait would spin on a CPU that the workers may need, and would not notice Ctrl-C.
+  // The stream is still asked now and then, since the jobs of one that has failed never end.
+  constexpr std::chrono::milliseconds between_checks{10};
+  for (const auto& job : jobs) {
+    while (!job->ends_within(between_checks) && !stream_has_passed()) {
+      progress_hook::poll();
+    }
+  }
+  finish();
+}
+
+bool transfer_state::stream_has_passed() const {
+  try {
+    return !end->home().exists() || end->home().gpu().done(end->get());
+  } catch (const cuda_error&) {
+    ignore_errors([this] { finish(); });
+    throw;
+  }
+}
+
+void transfer_state::wait_for_stream() const {
+  if (end->home().exists()) {
+    end->home().gpu().synchronize(end->get());
+  }
+}
+
+void transfer_state::finish() const {
+  try {
+    wait_for_stream();
+  } catch (const cuda_error&) {
+    end_jobs();
+    throw;
+  }
+  end_jobs();
+  for (const auto& job : jobs) {
+    job->rethrow_failure();
+  }
+}
+
+void transfer_state::end_jobs() const noexcept {
+  for (const auto& job : jobs) {
+    job->abandon();
+  }
+}
+
+}  // namespace detail
 
 transfer::transfer() noexcept = default;
-
-transfer::transfer(std::unique_ptr<detail::owned_event> end) noexcept : end_(std::move(end)) {}
-
+transfer::transfer(std::unique_ptr<detail::transfer_state> state) noexcept
+    : state_(std::move(state)) {}
 transfer::transfer(transfer&& other) noexcept = default;
+transfer& transfer::operator=(transfer&& other) noexcept = default;
+transfer::~transfer() = default;
 
-transfer& transfer::operator=(transfer&& other) noexcept {
-  if (this != &other) {
-    wait_quietly();
-    end_ = std::move(other.end_);
-  }
-  return *this;
-}
-
-transfer::~transfer() { wait_quietly(); }
-
-bool transfer::done() const {
-  return end_ == nullptr || !end_->home().exists() || end_->home().gpu().done(end_->get());
-}
+bool transfer::done() const { return state_ == nullptr || state_->done(); }
 
 void transfer::wait() const {
-  if (end_ != nullptr && end_->home().exists()) {
-    end_->home().gpu().synchronize(end_->get());
-  }
-}
-
-void transfer::wait_quietly() const noexcept {
-  if (end_ != nullptr && end_->home().alive()) {
-    detail::ignore_errors([this] { wait(); });
+  if (state_ != nullptr) {
+    state_->wait();
   }
 }
 

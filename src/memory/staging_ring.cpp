@@ -28,6 +28,15 @@ struct staging_ring {
   staging_ring(pinned_reservation share, dma_backend& gpu)
       : block(std::move(share), pin_flags::portable, gpu) {}
 
+  /// Call it with the mutex held.
+  [[nodiscard]] std::size_t free_bytes() const {
+    std::size_t free = block.size();
+    for (const auto& [offset, size] : leased) {
+      free -= size;
+    }
+    return free;
+  }
+
   pinned_block block;
   std::mutex mutex;
   /// The size of each window, by its offset.
@@ -114,10 +123,7 @@ std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm
     return std::nullopt;
   }
   const std::scoped_lock lock(ring->mutex);
-  std::size_t free = ring->block.size();
-  for (const auto& [offset, size] : ring->leased) {
-    free -= size;
-  }
+  const std::size_t free = ring->free_bytes();
   const std::size_t wanted =
       std::min(round_up(bytes, granule), std::max(free / 2 / granule * granule, granule));
   // The first gap that fits, or else the widest, looking from where the last window ended. DMA is
@@ -147,6 +153,16 @@ std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm
 }
 
 std::size_t staging_window::largest() { return ring_size() / 2; }
+
+std::size_t staging_window::fair_share(dma_backend& gpu) {
+  const std::shared_ptr<staging_ring> ring = ring_directory::get(gpu).current(gpu);
+  if (ring == nullptr) {
+    return 0;
+  }
+  const std::scoped_lock lock(ring->mutex);
+  const std::size_t free = ring->free_bytes();
+  return free >= ring->block.size() / 8 * 7 ? free : free / 4;
+}
 
 void staging_window::release_idle_rings(dma_backend& gpu) {
   ring_directory::get(gpu).release_idle();

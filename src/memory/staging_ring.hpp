@@ -23,6 +23,10 @@ class staging_window {
   /// The most that `lease` gives.
   [[nodiscard]] static std::size_t largest();
 
+  /// The most that a copy should ask for if it may keep its window while it waits for a stream.
+  /// Once the ring is in use this is a quarter of what is free, so that it lasts for more streams.
+  [[nodiscard]] static std::size_t fair_share(dma_backend& gpu);
+
   static void release_idle_rings(dma_backend& gpu = active_backend());
   [[nodiscard]] static std::size_t ring_bytes(dma_backend& gpu = active_backend());
 

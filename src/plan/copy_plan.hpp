@@ -61,6 +61,8 @@ struct plan_options {
   tuning limits = {};
   /// The stream is being captured, so every step must be one that a graph can replay.
   bool capturing = false;
+  /// The call must not wait for its stream or for the copy.
+  bool asynchronous = false;
   /// False in `ferry run`, where loading a kernel would wait for the whole GPU.
   bool may_launch_kernels = true;
 };

@@ -55,6 +55,10 @@ bool driver_is_as_fast(const copy_step& step, const machine_facts& machine,
   // Without kernels, ferry moves pitched rows by the same DMA as the driver does.
   const bool one_call = pieces.size() == 1 && (dense || !options.may_launch_kernels);
   const std::ptrdiff_t smallest_staged = options.limits.smallest_staged[step.host_side()];
+  if (options.asynchronous) {
+    return one_call && step.way == route::staged_up &&
+           pieces[0].bytes <= options.limits.largest_inline_upload;
+  }
   if (one_call && pieces[0].bytes < smallest_staged) {
     return true;
   }

@@ -20,6 +20,9 @@ inline constexpr per_side<std::ptrdiff_t> default_smallest_staged{1 * mib, 2 * m
 struct tuning {
   per_side<std::ptrdiff_t> smallest_staged = default_smallest_staged;
 
+  /// The driver puts an upload of up to this size into the stream's commands, and does not wait.
+  std::ptrdiff_t largest_inline_upload = 64 * kib;
+
   /// A task is what one thread packs at a time. These sizes are powers of two.
   std::ptrdiff_t smallest_task = 32 * kib;
   std::ptrdiff_t largest_task = 256 * kib;
@@ -27,6 +30,10 @@ struct tuning {
   /// A copy uses one more thread for each multiple of this size.
   std::ptrdiff_t bytes_per_thread = 128 * kib;
   int max_staging_threads = max_threads;
+  /// This many threads can unpack a dense download as fast as a PCIe 5 link delivers it. The others
+  /// join in when they fall behind, and for the copy's tail, where every microsecond shows.
+  int lean_download_threads = 7;
+  std::ptrdiff_t download_tail = 64 * mib;
 
   /// The most of the ring that one copy uses. A window must be larger than the workers' private
   /// caches, or DMA has to fetch each line from them.
@@ -39,6 +46,9 @@ struct tuning {
   /// With one or two threads the link is always idle, and a DMA for every task would take a fifth
   /// of the caller's time from packing. An upload then waits until this much is ready.
   std::ptrdiff_t dma_with_few_threads = 4 * mib;
+
+  /// With less of the ring than this, an asynchronous copy would need too many DMAs, and blocks.
+  std::ptrdiff_t smallest_async_window = 2 * mib;
 
   /// DMA reads the last-level cache faster than memory, but a core's private cache at half the
   /// speed. So a large upload packs with demoted stores, provided that it has enough threads, since

@@ -3,15 +3,12 @@
 #include "system/backoff.hpp"
 #include "system/progress_hook.hpp"
 #include "system/settings.hpp"
-
-#include <pthread.h>
+#include "system/thread.hpp"
 
 #include <algorithm>
 #include <bit>
-#include <csignal>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 namespace ferry::detail {
@@ -30,25 +27,6 @@ int default_threads() {
   // With CPUs to spare, leave a few: one descheduled worker holds up the whole ring.
   return std::min(cpus - cpus / 8, max_default_threads);
 }
-
-/// A new thread inherits the mask, and signals sent to the process are the program's to handle.
-class signals_blocked {
- public:
-  signals_blocked() {
-    sigset_t blocked;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
-      sigdelset(&blocked, fault);
-    }
-    pthread_sigmask(SIG_SETMASK, &blocked, &before_);
-  }
-  signals_blocked(const signals_blocked&) = delete;
-  signals_blocked& operator=(const signals_blocked&) = delete;
-  ~signals_blocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
 
 }  // namespace
 
@@ -103,6 +81,13 @@ worker_pool::shared_job::~shared_job() {
   }
 }
 
+void worker_pool::shared_job::set_threads(int threads) noexcept {
+  const int helpers = std::min(threads, pool_.threads()) - 1;
+  if (slot_ >= 0 && std::exchange(helpers_, helpers) != helpers) {
+    pool_.slots_[static_cast<std::size_t>(slot_)].helpers.store(helpers);
+  }
+}
+
 bool worker_pool::shared_job::work() noexcept {
   if (slot_ >= 0) {
     pool_.wake_for(queue_, helpers_);
@@ -143,17 +128,11 @@ void worker_pool::wake(int index) noexcept {
     sem_post(&sleeper.wake_up);
     return;
   }
-  try {
-    const signals_blocked blocked;
-    std::thread([this, index] { serve(index); }).detach();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // The process may have no more threads. This worker stays out, and the others do its share.
-  }
+  // If it cannot start, this worker stays out, and the others do its share.
+  static_cast<void>(start_thread("ferry-worker", cpus_, [this, index] { serve(index); }));
 }
 
 void worker_pool::serve(int index) {
-  pthread_setname_np(pthread_self(), "ferry-worker");
-  bind_this_thread(cpus_);
   for (backoff idle;;) {
     if (help_each_queue(index)) {
       idle.reset();

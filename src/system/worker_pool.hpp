@@ -43,6 +43,8 @@ class worker_pool {
     shared_job& operator=(const shared_job&) = delete;
     ~shared_job();
 
+    void set_threads(int threads) noexcept;
+
     /// Wakes workers for the backlog, and runs one task here if there is one.
     bool work() noexcept;
 

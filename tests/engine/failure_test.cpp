@@ -110,7 +110,13 @@ TEST(Reset, EndsWhatTheDeviceHeldAndFerryStartsAfresh) {
   EXPECT_TRUE(round_trips());
   auto survivors =
       std::make_tuple(stream(), event(), device_array<std::byte>(5 * mib), pinned_array<int>(10));
+  const bytes sent = random_bytes(5 * mib);
+  bytes back(sent.size());
+  const transfer up = copy_async(sent, std::get<2>(survivors));
+  const transfer down = copy_async(std::get<2>(survivors), back);
   simulator() != nullptr ? simulator()->reset_device() : check(cudaDeviceReset());
+  // A driver may finish the work in flight, or drop it.
+  EXPECT_TRUE(refuses<error>([&] { down.wait(); }, {"reset"}) || same(back, sent));
   const block reborn({memory_kind::device}, contents);
   static_cast<void>(decltype(survivors)(std::move(survivors)));
   EXPECT_TRUE(round_trips());

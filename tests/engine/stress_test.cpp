@@ -1,4 +1,5 @@
 // FERRY_STRESS_SECONDS and FERRY_STRESS_SEED make this a long run, or another one.
+#include "backend/handles.hpp"
 #include "support/random_layout.hpp"
 
 #include <ferry/ferry.hpp>
@@ -43,6 +44,8 @@ class stresser {
           });
     } else if (choice < 300) {
       release_in_flight();
+    } else if (choice < 500) {
+      chain_across_streams();
     } else {
       chain();
     }
@@ -88,6 +91,34 @@ class stresser {
     const auto count = static_cast<std::size_t>(rows * width);
     ferry::copy(from, std::span(back_.data(), count), queue);
     ASSERT_TRUE(same({back_.data(), count}, {first, count})) << rows << " rows of " << width;
+    moved_ += 4 * count;
+  }
+
+  /// Up, down into an array, and up from it and down on another stream, all queued at once. Then
+  /// comes a call that may wait for the whole GPU.
+  void chain_across_streams() {
+    const auto count =
+        static_cast<std::size_t>(between(random_, 1, std::ssize(back_) >> between(random_, 1, 8)));
+    const std::span sent(master_.data() + between(random_, 0, std::ssize(back_)), count);
+    const std::span middle(back_.data(), count);
+    const std::span last(back_.data() + count, count);
+    const std::array queues{any_stream(), any_stream()};
+    device_array<std::byte> first(count, queues[0]);
+    device_array<std::byte> second(count, queues[1]);
+    const transfer up = copy_async(sent, first, queues[0]);
+    const transfer down = copy_async(first, middle, queues[0]);
+    detail::backend& gpu = detail::active_backend();
+    gpu.wait(queues[1], detail::record_event(queues[0])->get());
+    const transfer up_again = copy_async(middle, second, queues[1]);
+    const transfer down_again = copy_async(second, last, queues[1]);
+    switch (between(random_, 0, 49)) {
+      case 0: gpu.synchronize_device(); break;
+      case 1: gpu.release(memory_kind::device, gpu.allocate(memory_kind::device, mib, {})); break;
+      case 2: gpu.release(memory_kind::pinned, gpu.allocate(memory_kind::pinned, mib, {})); break;
+      default: break;
+    }
+    gpu.synchronize(queues[1]);
+    ASSERT_TRUE(same(last, sent)) << count << " bytes";
     moved_ += 4 * count;
   }
 

@@ -125,6 +125,38 @@ bool exit_in_flight() {
   return true;
 }
 
+/// Queues copies that nothing waits for, with memory that the exit frees.
+bool exit_with_async_copies() {
+  static std::vector<char> host(128 * mib);
+  static auto* const gpu = new ferry::device_array<char>(host.size());
+  static auto* const running = new std::vector<ferry::transfer>();
+  running->push_back(ferry::copy_async(host, *gpu));
+  running->push_back(ferry::copy_async(*gpu, host));
+  return true;
+}
+
+bool fork_with_async_copies() {
+  std::vector<char> host(64 * mib, 'x');
+  std::vector<char> back(host.size());
+  ferry::device_array<char> gpu(host.size());
+  const ferry::transfer up = ferry::copy_async(host, gpu);
+  ferry::transfer down = ferry::copy_async(gpu, back);
+  const pid_t child = fork();
+  if (child == 0) {
+    try {
+      down.wait();
+    } catch (const ferry::error&) {
+      down = {};
+      _exit(0);
+    }
+    _exit(1);
+  }
+  int status = 1;
+  waitpid(child, &status, 0);
+  down.wait();
+  return status == 0 && back == host;
+}
+
 /// Once the exit has begun, another thread cannot learn that a copy has ended, and must hear so.
 bool wait_during_exit() {
   static ferry::transfer* running = nullptr;
@@ -219,6 +251,8 @@ int main(int count, char** words) try {
       {"exit", outlive_main},
       {"late", copy_during_exit},
       {"flight", exit_in_flight},
+      {"async-exit", exit_with_async_copies},
+      {"async-fork", fork_with_async_copies},
       {"late-wait", wait_during_exit},
       {"pool-in-thread", exit_thread_that_used_pool},
       {"pool-before-thread", exit_thread_after_pool_use},

@@ -155,9 +155,10 @@ detail::tuning small_sizes() {
   limits.demoted_window = 32 * kib;
   limits.largest_task = limits.bytes_per_thread = limits.smallest_dma = 4 * kib;
   limits.largest_dma = limits.smallest_piece_with_own_dma = 16 * kib;
-  limits.smallest_chunk = 16 * kib;
+  limits.download_tail = limits.smallest_chunk = 16 * kib;
   limits.streamed_head = limits.streamed_tail = limits.dma_with_few_threads = 8 * kib;
   limits.fewest_threads_for_cached_upload = 2;
+  limits.lean_download_threads = 1;
   limits.upload_window = limits.download_window = limits.smallest_cached_upload =
       limits.smallest_streamed_destination = 64 * kib;
   return limits;

@@ -29,6 +29,16 @@ TEST(Process, ExitsQuietlyWithWorkInFlight) {
   EXPECT_EQ(ended.out + ended.err, "");
 }
 
+TEST(Process, ExitsAndForksWithAsynchronousCopiesInFlight) {
+  for (const char* name : {"async-exit", "async-fork"}) {
+    for (const char* blocking : {"CUDA_LAUNCH_BLOCKING=0", "CUDA_LAUNCH_BLOCKING=1"}) {
+      const outcome ended = scenario(name, blocking);
+      EXPECT_EQ(ended.status, 0) << name;
+      EXPECT_EQ(ended.out + ended.err, "") << name;
+    }
+  }
+}
+
 bool main_thread_is_asleep() {
   std::string line;
   std::getline(std::ifstream("/proc/self/task/" + std::to_string(getpid()) + "/stat"), line);

@@ -1,10 +1,11 @@
-#include "backend/host/host_backend.hpp"
+#include "backend/backend.hpp"
 #include "bench/add_operands.hpp"
 #include "bench/copy_cases.hpp"
 #include "bench/matrices.hpp"
 #include "bench/stopwatch.hpp"
 #include "bench/suites.hpp"
 #include "bench/table.hpp"
+#include "bench/timed_kernel.hpp"
 #include "bench/user_kernels.hpp"
 #include "machine/machine.hpp"
 
@@ -27,29 +28,13 @@ using word = std::uint32_t;
 class scramble_job {
  public:
   scramble_job(std::size_t bytes, const std::byte* pinned)
-      : count_(bytes / sizeof(word)), in_(count_), out_(count_) {
-    const double upload = seconds([&] { baseline::memcpy(pinned, in_.data(), bytes); });
-    for (int attempt = 0; attempt < 4 && !on_host_backend(); ++attempt) {
-      const double kernel = seconds([&] { run_whole(in_.data(), out_.data()); });
-      rounds_ = static_cast<unsigned>(std::clamp(rounds_ * upload / kernel, 1.0, 1e5));
-    }
-  }
+      : count_(bytes / sizeof(word)),
+        in_(count_),
+        out_(count_),
+        kernel_(detail::erase_pointer(out_.data()), out_.size_bytes(),
+                seconds([&] { baseline::memcpy(pinned, in_.data(), bytes); })) {}
 
-  [[nodiscard]] copy_pattern pattern() const {
-    // The generator's rounds compose into a single multiply-add, which makes verification cheap.
-    word factor = 1;
-    word increment = 0;
-    for (unsigned round = 0; round < rounds_; ++round) {
-      factor *= scramble_factor;
-      increment = increment * scramble_factor + scramble_increment;
-    }
-    return {in_.size_bytes(), in_.size_bytes(),
-            [=, count = count_](const std::byte* src, const std::byte* dst) {
-              return holds_for_all(count, [=](std::size_t at) {
-                return words(dst)[at] == words(src)[at] * factor + increment;
-              });
-            }};
-  }
+  [[nodiscard]] copy_pattern pattern() const { return kernel_.pattern(in_.size_bytes()); }
 
   void serially(const std::byte* src, std::byte* dst) {
     baseline::memcpy(src, in_.data(), in_.size_bytes(), false);
@@ -106,25 +91,14 @@ class scramble_job {
   }
 
   void launch(const word* in, word* out, std::size_t count, cudaStream_t queue) const {
-    auto* simulator = dynamic_cast<detail::host_backend*>(&active_backend());
-    if (simulator == nullptr) {
-      launch_scramble(in, out, count, rounds_, queue);
-      return;
-    }
-    const detail::piece all{detail::erase_pointer(in), detail::erase_pointer(out),
-                            static_cast<std::ptrdiff_t>(count * sizeof(word))};
-    simulator->enqueue(queue, [simulator, all, count, device = current_device().get()] {
-      const word* from = words(simulator->memory().host_address(all, detail::side::src, device));
-      std::transform(from, from + count,
-                     words(simulator->memory().host_address(all, detail::side::dst, device)),
-                     [](word value) { return value * scramble_factor + scramble_increment; });
-    });
+    kernel_.launch(detail::erase_pointer(in), detail::erase_pointer(out), count * sizeof(word),
+                   queue);
   }
 
   std::size_t count_;
   device_array<word> in_;
   device_array<word> out_;
-  unsigned rounds_ = on_host_backend() ? 1 : 1000;
+  timed_kernel kernel_;
   std::array<stream, 4> streams_{stream(), stream(), stream(), stream()};
 };
 

@@ -22,6 +22,9 @@ std::span<const suite> all_suites() {
       suite{"kernels", "add, and the three matmuls beside cuBLAS, on the GPU", measure_kernels},
       suite{"overlap", "jobs on host data: serial, with hand-written streams, and with ferry",
             measure_overlap},
+      suite{"async",
+            "copy_async of pageable memory beside pinned: calls, speed, overlap and CPU time",
+            measure_async},
       suite{"file", "2 GiB from the page cache and the disk, and to the disk", measure_file},
   };
   return suites;

@@ -9,6 +9,7 @@
 #include "backend/cuda/properties.hpp"
 #include "backend/handles.hpp"
 
+#include <array>
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -252,6 +253,33 @@ class cuda_backend final : public backend {
       const int device = current_device();
       state_of(device).callbacks.start(context_id(device));
     }
+  }
+
+  std::uint64_t stream_id(cudaStream_t stream) override {
+    const exit_delay delay;
+    unsigned long long id = 0;
+    require(cudaStreamGetId(stream, &id), "cudaStreamGetId");
+    return id;
+  }
+
+  void store_and_wait(counter_value stored, counter_value awaited, cudaStream_t stream) override {
+    std::array<CUstreamBatchMemOpParams, 2> operations{};
+    unsigned count = 0;
+    if (stored.counter != nullptr) {
+      auto& write = operations.at(count++).writeValue;
+      write.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+      write.address = reinterpret_cast<CUdeviceptr>(stored.counter);
+      write.value = stored.value;
+    }
+    if (awaited.counter != nullptr) {
+      auto& wait = operations.at(count++).waitValue;
+      wait.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+      wait.address = reinterpret_cast<CUdeviceptr>(awaited.counter);
+      wait.value = awaited.value;
+      wait.flags = CU_STREAM_WAIT_VALUE_GEQ;
+    }
+    const relaxed_capture relaxed;
+    require(driver_.memory_operations(stream, count, operations.data(), 0), "cuStreamBatchMemOp");
   }
 
   cudaEvent_t create_event(bool timed) override {

@@ -31,7 +31,8 @@ driver_table::driver_table() {
       find(library, "cuCtxGetId", context_id) && find(library, "cuStreamGetCtx", stream_context) &&
       find(library, "cuCtxPushCurrent_v2", push_context) &&
       find(library, "cuCtxPopCurrent_v2", pop_context) &&
-      find(library, "cuCtxGetDevice", context_device);
+      find(library, "cuCtxGetDevice", context_device) &&
+      find(library, "cuStreamBatchMemOp_v2", memory_operations);
   if (!complete) {
     throw_status(cudaErrorInsufficientDriver, "ferry needs a driver for CUDA 12 or later");
   }

@@ -19,6 +19,7 @@ struct driver_table {
   CUresult (*push_context)(CUcontext) = nullptr;
   CUresult (*pop_context)(CUcontext*) = nullptr;
   CUresult (*context_device)(CUdevice*) = nullptr;
+  CUresult (*memory_operations)(CUstream, unsigned, CUstreamBatchMemOpParams*, unsigned) = nullptr;
   /// Null before CUDA 12.5.
   CUresult (*record_context)(CUcontext, CUevent) = nullptr;
 };

@@ -28,6 +28,11 @@ class faults {
     sticky_ = status;
   }
 
+  [[nodiscard]] bool poisoned() {
+    const std::scoped_lock lock(mutex_);
+    return sticky_ != cudaSuccess;
+  }
+
   /// Ends both kinds. Returns whether an injected failure had yet to happen.
   bool clear() {
     const std::scoped_lock lock(mutex_);

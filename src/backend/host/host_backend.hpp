@@ -48,6 +48,8 @@ class host_backend final : public backend {
   bool done(cudaStream_t stream) override;
   void synchronize(cudaStream_t stream) override;
   void wait(cudaStream_t stream, cudaEvent_t event) override;
+  std::uint64_t stream_id(cudaStream_t stream) override;
+  void store_and_wait(counter_value stored, counter_value awaited, cudaStream_t stream) override;
   cudaEvent_t create_event(bool timed) override;
   void destroy(cudaEvent_t event) override;
   void record(cudaEvent_t event, cudaStream_t stream) override;
@@ -84,7 +86,8 @@ class host_backend final : public backend {
   [[nodiscard]] const address_space& memory() const noexcept { return memory_; }
   [[nodiscard]] std::shared_ptr<work_queue> queue_of(cudaStream_t stream);
 
-  /// Runs `kernel` in the stream's order. If it throws a `cuda_error`, every later call fails.
+  /// Runs `kernel` in the stream's order. If it throws a `cuda_error`, every later call fails,
+  /// and no more work runs.
   void enqueue(cudaStream_t stream, work_queue::task kernel);
 
   /// As `cudaDeviceReset`.

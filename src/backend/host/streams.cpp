@@ -1,5 +1,6 @@
 #include "backend/handles.hpp"
 #include "backend/host/host_backend.hpp"
+#include "system/backoff.hpp"
 
 #include <ferry/error.hpp>
 
@@ -24,7 +25,9 @@ std::shared_ptr<work_queue> host_backend::queue_of(cudaStream_t stream) {
 void host_backend::enqueue(cudaStream_t stream, work_queue::task kernel) {
   queue_of(stream)->push([this, kernel = std::move(kernel)] {
     try {
-      kernel();
+      if (!faults_.poisoned()) {
+        kernel();
+      }
     } catch (const cuda_error&) {
       faults_.poison(cudaErrorIllegalAddress);
     }
@@ -83,6 +86,29 @@ void host_backend::wait(cudaStream_t stream, cudaEvent_t event) {
   faults_.check("wait");
   queue_of(stream)->push([marks = recording_of(event).marks] {
     std::ranges::for_each(marks, &work_queue::mark::wait);
+  });
+}
+
+std::uint64_t host_backend::stream_id(cudaStream_t stream) {
+  faults_.check("stream_id");
+  return queue_of(stream)->id();
+}
+
+void host_backend::store_and_wait(counter_value stored, counter_value awaited,
+                                  cudaStream_t stream) {
+  faults_.check("store_and_wait");
+  for (const counter_value& each : {stored, awaited}) {
+    if (each.counter != nullptr && memory_.locate(each.counter).kind != memory_kind::pinned) {
+      throw_status(cudaErrorInvalidValue, "ferry: host back end");
+    }
+  }
+  enqueue(stream, [this, stored, awaited] {
+    if (stored.counter != nullptr) {
+      stored.store();
+    }
+    for (backoff wait; awaited.counter != nullptr && awaited.lead() < 0 && !faults_.poisoned();) {
+      wait.pause();
+    }
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -29,6 +30,8 @@ class work_queue : public std::enable_shared_from_this<work_queue> {
 
   [[nodiscard]] int device() const noexcept { return device_; }
 
+  [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
+
   /// The task must not throw.
   void push(task work);
 
@@ -46,7 +49,10 @@ class work_queue : public std::enable_shared_from_this<work_queue> {
  private:
   void serve();
 
+  static inline std::atomic<std::uint64_t> queues_made = 0;
+
   int device_;
+  std::uint64_t id_ = ++queues_made;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<task> tasks_;

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "backend/handles.hpp"
+#include "engine/feeder.hpp"
+
+#include <memory>
+#include <vector>
+
+namespace ferry::detail {
+
+/// What a `transfer` waits for.
+class transfer_state {
+ public:
+  transfer_state() = default;
+  transfer_state(const transfer_state&) = delete;
+  transfer_state& operator=(const transfer_state&) = delete;
+  /// Waits. Without an `end`, the caller must have waited for the stream.
+  ~transfer_state();
+
+  [[nodiscard]] bool done() const;
+  /// If a progress hook throws, the copy goes on.
+  void wait() const;
+
+  /// Behind all the copy's work on the stream, which includes waiting for the jobs' work.
+  std::unique_ptr<owned_event> end;
+  std::vector<std::shared_ptr<feeder_job>> jobs;
+
+ private:
+  [[nodiscard]] bool stream_has_passed() const;
+  void wait_for_stream() const;
+  /// Whatever it throws, nothing touches the copy's memory afterwards.
+  void finish() const;
+  void end_jobs() const noexcept;
+};
+
+}  // namespace ferry::detail
