@@ -58,6 +58,39 @@ def measure_downloads(data: Floats) -> None:
     race("1 GiB down, into a new array", GIB, cases, 3)
 
 
+def measure_small_items(data: Floats) -> None:
+    table = data.reshape(-1, 32)
+    index = np.random.default_rng(1).integers(0, len(table), 1_000_000)
+    expected = torch.from_numpy(table[index]).cuda()
+    rows = torch.empty_like(expected)
+    ways: dict[str, Callable[[int], Any]] = {
+        "NumPy, then copy_": lambda _: finished(rows.copy_(torch.from_numpy(table[index]))),
+        "np.take, then copy_": lambda _: finished(
+            rows.copy_(torch.from_numpy(table.take(index, 0)))
+        ),
+        "ferry": lambda _: ferry.copy(table, rows, src_index=index),
+    }
+    cases = {
+        name: Case(way, lambda _, __: torch.equal(rows, expected), rows.zero_)
+        for name, way in ways.items()
+    }
+    race("A million rows of 128 B by src_index", expected.nbytes, cases, 5)
+
+    tensors = [torch.from_numpy(row[:256].copy()) for row in data[:2000]]
+    stacked = torch.stack(tensors).cuda()
+    ways = {
+        "a loop of .cuda()": lambda _: [each.cuda() for each in tensors],
+        "ferry": lambda _: ferry.to_device(tensors),
+        "ferry like=torch": lambda _: ferry.to_device(tensors, like=torch),
+    }
+
+    def arrived(_: int, results: list[Any]) -> bool:
+        return bool(torch.equal(torch.stack(list(map(torch.from_dlpack, results))), stacked))
+
+    cases = {name: Case(way, arrived) for name, way in ways.items()}
+    race("2,000 tensors of 1 KiB as one list", stacked.nbytes, cases, 15)
+
+
 def measure_prefetch(data: Floats) -> None:
     batches = np.split(data, 8) * 6
     resident = [torch.from_numpy(batch).cuda() for batch in batches[:8]] * 6
@@ -90,6 +123,7 @@ def main() -> None:
     data = torch.rand(32768, 16384, device="cuda").cpu().numpy().copy()
     measure_uploads(data)
     measure_downloads(data)
+    measure_small_items(data)
     measure_prefetch(data)
     report_extra_memory(
         "2 GiB transposed, up and down", lambda: ferry.copy(ferry.to_device(data.T), data.T)

@@ -7,6 +7,7 @@ from ferry._copy_new import to_device, to_host
 from ferry._files import File, load, open, save
 from ferry._matmul import matmul
 from ferry._memory import PoolStats, empty, stats, trim
+from ferry._pin import Pinned, pin
 from ferry._prefetch import prefetch
 from ferry._stored import StoredArray
 
@@ -15,6 +16,7 @@ __version__: str = _core.version
 __all__ = [
     "Array",
     "File",
+    "Pinned",
     "PoolStats",
     "StoredArray",
     "Transfer",
@@ -24,6 +26,7 @@ __all__ = [
     "load",
     "matmul",
     "open",
+    "pin",
     "prefetch",
     "save",
     "stats",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
 from ferry import _core, _dtypes, _frameworks, _messages, _overlaps, _structure, _views
 from ferry._copy_new import to_host
@@ -26,11 +27,11 @@ class Transfer:
         return self._pending.done()
 
     def wait(self) -> None:
-        """Waits until the copy has ended."""
+        """Waits until the copy has ended, and raises its error if it failed."""
         self._pending.wait()
 
 
-def _positions(index: Any, name: str, stream: Any) -> list[int] | None:
+def _positions(index: Any, name: str, stream: Any) -> npt.NDArray[np.int64] | None:
     if index is None:
         return None
     if _views.is_array(index) and not isinstance(index, np.ndarray):
@@ -41,12 +42,13 @@ def _positions(index: Any, name: str, stream: Any) -> list[int] | None:
             f"ferry.copy: {name} must be one axis of integers, not {positions.dtype} of shape "
             f"{positions.shape}; turn a mask into positions with nonzero()"
         )
-    if positions.size and positions.max() >= 2**63:
+    if positions.size and positions.dtype.kind == "u" and positions.max() >= 2**63:
         raise ValueError(f"ferry.copy: {name} {positions.max()} is out of range")
-    return [int(position) for position in positions.tolist()]
+    # The engine reads a destination's list twice, and no other thread may change it in between.
+    return positions.astype(np.int64, order="C", copy=name == "dst_index")
 
 
-def _chosen_shape(view: View, index: list[int] | None) -> tuple[int, ...]:
+def _chosen_shape(view: View, index: npt.NDArray[np.int64] | None) -> tuple[int, ...]:
     if index is None:
         return view.shape
     if not view.shape:
@@ -176,8 +178,7 @@ def copy_async(
 ) -> Transfer:
     """Starts a `copy`, whose result later work on the stream sees.
 
-    Leave both sides' host memory alone until the transfer is done. A dense copy between pinned
-    and GPU memory returns at once. One that needs the CPU holds the calling thread, but not the
-    GIL.
+    Leave both sides' host memory alone until the transfer is done. It returns at once, whatever
+    the memory and even if the stream is busy, unless too many copies are in flight.
     """
     return Transfer(_copy_into(Call.copy_async, src, dst, stream, dtype, src_index, dst_index))

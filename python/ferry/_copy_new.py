@@ -1,5 +1,6 @@
 """Copies into new arrays."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +10,19 @@ import numpy as np
 from ferry import (
     _dtypes,
     _frameworks,
+    _in_flight,
     _messages,
     _places,
     _structure,
     _tensors,
     _views,
 )
-from ferry._core import Call, Kind
+from ferry._core import Call, Kind, View
 from ferry._frameworks import Framework
 from ferry._structure import Leaf, Structure
+
+# A shorter list gains little from being handled as a whole.
+_MANY_ARRAYS = 16
 
 
 def new_for(call: Call, maker: Framework, kind: Kind, dtype: str, shape: Sequence[int]) -> Any:
@@ -27,6 +32,31 @@ def new_for(call: Call, maker: Framework, kind: Kind, dtype: str, shape: Sequenc
     if kind is Kind.host:
         view.request_huge_pages()
     return array, view
+
+
+def _start(call: Call, pairs: list[tuple[View, View]], non_blocking: bool, progress: Any) -> None:
+    # A file can fail while it is read, and only a call that waits can say so.
+    if non_blocking and not any(source.in_file for source, _ in pairs):
+        _in_flight.keep(call.copy_async(pairs, None, None), call.device)
+    else:
+        call.copy(pairs, progress=progress)
+
+
+def _upload_many(
+    arrays: list[Any], maker: Framework, device: int | None, stream: Any, non_blocking: bool
+) -> list[Any] | None:
+    """Copies a long list of ordinary arrays with no Python step for each, or returns None."""
+    owner = _frameworks.owner_of(arrays[0])
+    views = None if owner is None else owner.plain_views(arrays)
+    if views is None:
+        return None
+    # The first source and the first result name the streams that all the others do.
+    call = _views.begin_call(arrays[:1], stream, device, maker)
+    _views.view_of(arrays[0], call)
+    results, destinations = maker.new_on_gpu(views, call.device)
+    _views.view_of(results[0], call)
+    _start(call, list(zip(views, destinations, strict=True)), non_blocking, None)
+    return results
 
 
 def copy_to_new(
@@ -39,6 +69,7 @@ def copy_to_new(
     dtype: Any,
     progress: Callable[[int, int], object] | None = None,
     lend: Callable[[Any], Any] | None = None,
+    non_blocking: bool = False,
 ) -> Any:
     """Copies all the arrays of a structure into new memory as one batch, and rebuilds it.
 
@@ -65,7 +96,8 @@ def copy_to_new(
                 results.append(maker.with_class_of(arrays[position], result))
                 pairs.append((view, destination))
             position = None
-            call.copy(pairs, progress=progress)
+            # An object's own code may use its tensors on any stream.
+            _start(call, pairs, non_blocking and not in_movable, progress)
         except Exception as error:
             position = _messages.refused_pair(error) if position is None else position
             if position is not None and not in_movable:
@@ -73,7 +105,14 @@ def copy_to_new(
             raise
         return results
 
-    results = copy_arrays(source.arrays, maker)
+    results = None
+    plain = kind is Kind.device and wanted is None and lend is None and progress is None
+    if plain and len(source.arrays) >= _MANY_ARRAYS:
+        # The general way fails as this one did, and says which member is at fault.
+        with contextlib.suppress(TypeError, ValueError):
+            results = _upload_many(source.arrays, maker, device, stream, non_blocking)
+    if results is None:
+        results = copy_arrays(source.arrays, maker)
     if not source.movables:
         return source.rebuild(results, ())
     # An object's own code expects tensors, whatever `like=` says.
@@ -105,22 +144,36 @@ def _move_objects(
 
 
 def _copy_value(
-    x: Any, kind: Kind, maker: Framework, device: int | None, stream: Any, dtype: Any
+    x: Any,
+    kind: Kind,
+    maker: Framework,
+    device: int | None,
+    stream: Any,
+    dtype: Any,
+    non_blocking: bool = False,
 ) -> Any:
     source = Structure(x, "x")
     # `[1.0, 2.0]` is surely meant as an array, and would otherwise come back as it was.
     if isinstance(x, list | tuple) and source.holds_only_numbers():
         raise TypeError("ferry: this holds numbers and no array; make one with numpy.asarray()")
-    result = copy_to_new(source, kind, maker, device=device, stream=stream, dtype=dtype)
+    result = copy_to_new(
+        source, kind, maker, device=device, stream=stream, dtype=dtype, non_blocking=non_blocking
+    )
     if source.unopened:
         _structure.warn_unopened(source.unopened)
     return result
 
 
 def to_device(
-    x: Any, *, device: Any = None, stream: Any = None, dtype: Any = None, like: Any = None
+    x: Any,
+    *,
+    device: Any = None,
+    stream: Any = None,
+    dtype: Any = None,
+    like: Any = None,
+    non_blocking: bool = False,
 ) -> Any:
-    """Copies an array to a GPU, into a new row-major one. The copy is complete on return.
+    """Copies an array to a GPU, into a new row-major one. By default it is complete on return.
 
     Args:
         x: An array in any memory and with any strides, or nested containers of them, such as
@@ -132,6 +185,8 @@ def to_device(
         dtype: The float type that floats become on the way.
         like: `torch` or `cupy`, to get that framework's arrays, from its own memory pool.
             Otherwise they are `ferry.Array`s.
+        non_blocking: Returns at once, with a result that later work on the stream may use. ferry
+            keeps `x` alive, but do not change it until the stream has passed the copy.
 
     Raises:
         TypeError: For a type that cannot be copied or converted.
@@ -139,15 +194,15 @@ def to_device(
     """
     maker = _frameworks.for_like(like, _frameworks.FERRY)
     plain = device is None and stream is None and dtype is None and type(x) is np.ndarray
-    if plain and (made := maker.upload_plainly(x)) is not None:
+    if plain and not non_blocking and (made := maker.upload_plainly(x)) is not None:
         return made
-    return _copy_value(x, Kind.device, maker, _places.gpu_of(device), stream, dtype)
+    return _copy_value(x, Kind.device, maker, _places.gpu_of(device), stream, dtype, non_blocking)
 
 
 def to_host(x: Any, *, stream: Any = None, dtype: Any = None, like: Any = None) -> Any:
     """Copies an array to the host, into a new row-major one. The copy is complete on return.
 
-    It takes the arguments of `to_device`, and gives NumPy arrays, or tensors with `like=torch`.
+    Its arguments are as for `to_device`. It gives NumPy arrays, or tensors with `like=torch`.
 
     Raises:
         TypeError: For a type that NumPy cannot hold, such as bfloat16.

@@ -1,5 +1,9 @@
 import enum
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 version: str
 
@@ -57,6 +61,10 @@ class PendingCopy:
     def done(self) -> bool: ...
     def wait(self) -> None: ...
 
+class PinnedRange:
+    def __init__(self, array: View, /) -> None: ...
+    def close(self) -> None: ...
+
 class Call:
     """One call's device and stream, and the other streams that it must follow."""
 
@@ -71,15 +79,15 @@ class Call:
     def copy(
         self,
         pairs: Sequence[tuple[View, View]],
-        src_index: Sequence[int] | None = None,
-        dst_index: Sequence[int] | None = None,
+        src_index: npt.NDArray[np.int64] | None = None,
+        dst_index: npt.NDArray[np.int64] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> None: ...
     def copy_async(
         self,
         pairs: Sequence[tuple[View, View]],
-        src_index: Sequence[int] | None,
-        dst_index: Sequence[int] | None,
+        src_index: npt.NDArray[np.int64] | None,
+        dst_index: npt.NDArray[np.int64] | None,
     ) -> PendingCopy: ...
     def matmul(self, a: View, b: View, c: View, device_memory_limit: int | None) -> None: ...
     def save(
@@ -99,6 +107,15 @@ class Mark:
     def __init__(self, stream: int, device: int, /) -> None: ...
     def wait(self) -> None: ...
 
+def dense_views(
+    addresses: Sequence[int],
+    dtypes: Sequence[str],
+    shapes: Sequence[Sequence[int]],
+    owners: list[Any],
+    /,
+) -> list[View]: ...
+def new_device_arrays(models: Sequence[View], device: int, /) -> list[View]: ...
+def any_pinned(views: Sequence[View], /) -> bool: ...
 def upload(source: object, /) -> View | None: ...
 def upload_to(source: object, address: int, device: int, stream: int, /) -> None: ...
 def read_contents(

@@ -37,6 +37,15 @@ class Framework(abc.ABC):
         """A short way for one NumPy array and no options, or None to take the general one."""
         return None
 
+    def plain_views(self, arrays: list[Any]) -> list[View] | None:
+        """The views of many arrays at once, if all are ordinary ones that are placed alike."""
+        return None
+
+    def new_on_gpu(self, models: list[View], device: int) -> tuple[list[Any], list[View]]:
+        """New arrays with the types and shapes of `models`, and their views."""
+        arrays = [self.new(Kind.device, each.dtype, each.shape, device) for each in models]
+        return arrays, list(map(self.view_of, arrays))
+
     def with_class_of(self, source: Any, array: Any) -> Any:
         """A new `array`, with whatever a copy of `source` keeps besides its elements."""
         return array
@@ -64,8 +73,18 @@ class _Ferry(Framework):
         view = _core.upload(array)
         return None if view is None else Array(view)
 
+    def new_on_gpu(self, models: list[View], device: int) -> tuple[list[Any], list[View]]:
+        views = _core.new_device_arrays(models, device)
+        return list(map(Array, views)), views
+
 
 class _NumPy(Framework):
+    def plain_views(self, arrays: list[Any]) -> list[View] | None:
+        if set(map(type, arrays)) != {np.ndarray}:
+            return None
+        views = list(filter(None, map(View.of_buffer, arrays)))
+        return views if len(views) == len(arrays) else None
+
     def view_of(self, array: Any) -> View:
         if (masked := sys.modules.get("numpy.ma")) and isinstance(array, masked.MaskedArray):
             raise TypeError("ferry: a copy would lose this array's mask; pass array.filled()")
@@ -136,6 +155,17 @@ class Torch(Framework):
             number = self.current_device() if device is None else device
             return self._torch.empty(shape, dtype=own, device=self._torch.device("cuda", number))
         return self._torch.empty(shape, dtype=own, device="cpu", pin_memory=kind is Kind.pinned)
+
+    def plain_views(self, arrays: list[Any]) -> list[View] | None:
+        return _tensors.plain_views(self._torch, arrays)
+
+    def new_on_gpu(self, models: list[View], device: int) -> tuple[list[Any], list[View]]:
+        names, shapes = [each.dtype for each in models], [each.shape for each in models]
+        # This refuses a type that PyTorch lacks.
+        empty = {name: self.new(Kind.device, name, (0,), device).new_empty for name in set(names)}
+        tensors = [empty[name](shape) for name, shape in zip(names, shapes, strict=True)]
+        addresses = list(map(self._torch.Tensor.data_ptr, tensors))
+        return tensors, _core.dense_views(addresses, names, shapes, tensors)
 
     def upload_plainly(self, array: Any) -> Any:
         own = self._own_types.get(array.dtype)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 import numpy as np
+import numpy.typing as npt
 
 from ferry._core import Call, View
 
@@ -31,7 +32,7 @@ def require_equal_sources(
     pairs: Sequence[tuple[View, View]],
     paths: Sequence[str],
     ties: dict[int, int],
-    rows: list[int] | None,
+    rows: npt.NDArray[np.int64] | None,
 ) -> None:
     """Raises a ValueError if two sources for one destination differ in the `rows` to be read."""
     for position, first in ties.items():
@@ -50,7 +51,9 @@ def _identity(view: View) -> object:
     return view.address, view.dtype, tuple((n, stride if n > 1 else 0) for n, stride in axes)
 
 
-def _same_bytes(call: Call, one: View, other: View, target: View, rows: list[int] | None) -> bool:
+def _same_bytes(
+    call: Call, one: View, other: View, target: View, rows: npt.NDArray[np.int64] | None
+) -> bool:
     """Compares two sources as they would arrive. Either may be on a GPU or in a file."""
     in_memory = not (one.in_file or other.in_file)
     if in_memory and (_identity(one), one.swapped) == (_identity(other), other.swapped):
@@ -59,7 +62,9 @@ def _same_bytes(call: Call, one: View, other: View, target: View, rows: list[int
     return all(mine == theirs for mine, theirs in parts)
 
 
-def _read(call: Call, view: View, like: View, rows: list[int] | None) -> Iterator[bytearray]:
+def _read(
+    call: Call, view: View, like: View, rows: npt.NDArray[np.int64] | None
+) -> Iterator[bytearray]:
     """The elements in the type of `like`, a part of the first axis at a time."""
     if not view.shape:
         view = view.part(0, [1], [0])

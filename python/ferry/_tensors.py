@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +47,43 @@ def view_of(torch: Any, tensor: Any) -> View:
         )
     if span and not start:
         raise _no_plain_memory(tensor)
-    return View.at(start + offset, name, shape, strides, False, tensor)
+    # Assigning to the tensor's `.data` would free a storage that only the tensor holds.
+    return View.at(start + offset, name, shape, strides, False, (tensor, storage))
+
+
+def plain_views(torch: Any, tensors: list[Any]) -> list[View] | None:
+    """The views of ordinary contiguous tensors that are all in one kind of memory, or else None.
+
+    It accepts only what `view_of` would, and makes each check for the whole list in one call.
+    """
+    kind = torch.Tensor
+
+    def each(attribute: str) -> list[Any]:
+        return list(map(operator.attrgetter(attribute), tensors))
+
+    try:
+        if (
+            not set(map(type, tensors)) <= {kind, torch.nn.Parameter}
+            or set(each("layout")) != {torch.strided}
+            or not (all(each("is_cpu")) or (tensors[0].is_cuda and len(set(each("device"))) == 1))
+            or any(each("is_nested") + each("is_quantized"))
+            or any(map(kind.is_conj, tensors))
+            or any(map(kind.is_neg, tensors))
+            or not all(map(kind.is_contiguous, tensors))
+        ):
+            return None
+        storages = list(map(kind.untyped_storage, tensors))
+        starts = list(map(torch.UntypedStorage.data_ptr, storages))
+        addresses = list(map(kind.data_ptr, tensors))
+        ends = map(operator.add, addresses, each("nbytes"))
+        limits = map(operator.add, starts, map(torch.UntypedStorage.nbytes, storages))
+        if not (all(starts) and all(map(operator.le, ends, limits))):
+            return None
+        names = list(map(_dtype_names, each("dtype")))
+    except (RuntimeError, TypeError):
+        return None
+    views = _core.dense_views(addresses, names, each("shape"), storages)
+    return None if tensors[0].is_cpu and _core.any_pinned(views) else views
 
 
 def _no_plain_memory(tensor: Any) -> TypeError:

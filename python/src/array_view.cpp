@@ -103,7 +103,7 @@ array_view new_array(memory_kind kind, dtype type, const extents& shape,
     }
     const int home = device ? *device : current_device().get();
     const detail::device_scope scope(home);
-    memory.reset(new array_memory(kind, bytes, home), release_or_defer);
+    memory = {new array_memory(kind, bytes, home), release_or_defer};
   });
   return {.side = detail::dense_array(memory->bytes.data(), type, shape), .memory = memory};
 }

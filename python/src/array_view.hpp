@@ -17,8 +17,8 @@ using extents = std::vector<std::ptrdiff_t>;
 
 /// The memory of a `ferry.Array`. It holds no Python object, so any thread may release it.
 struct array_memory {
-  array_memory(detail::memory_kind kind, std::size_t bytes, int device)
-      : bytes(kind, bytes), kind(kind), device(device) {}
+  array_memory(detail::memory_kind kind, std::size_t bytes, int device, bool wait = true)
+      : bytes(kind, bytes, wait), kind(kind), device(device) {}
 
   detail::exported_memory bytes;
   detail::memory_kind kind;

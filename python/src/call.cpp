@@ -43,6 +43,10 @@ void blame_one_pair(const view_pairs& pairs, detail::per_side<detail::index_list
   }
 }
 
+detail::index_list list_of(const positions& index) {
+  return index ? detail::index_list(std::in_place, index->data(), index->size()) : std::nullopt;
+}
+
 transfer run_pairs(const view_pairs& pairs, const positions& src_index, const positions& dst_index,
                    cudaStream_t stream, completion until,
                    const detail::progress_function& progress) {
@@ -58,7 +62,7 @@ transfer run_pairs(const view_pairs& pairs, const positions& src_index, const po
            std::pair(identity_of(b.second->side), identity_of(b.first->side));
   };
   std::set<view_pairs::value_type, decltype(earlier)> seen;
-  const detail::per_side<detail::index_list> indices{src_index, dst_index};
+  const detail::per_side<detail::index_list> indices{list_of(src_index), list_of(dst_index)};
   try {
     detail::copy_description all;
     for (const auto& pair : pairs) {
@@ -83,9 +87,8 @@ detail::progress_function reporter(nb::handle progress) {
 }  // namespace
 
 pending_copy::~pending_copy() {
-  if (!used_.empty()) {
-    without_gil([this] { running_ = {}; });
-  }
+  // Even after the copy has ended, destroying its event can wait for another thread's CUDA call.
+  without_gil([this] { running_ = {}; });
 }
 
 bool pending_copy::done() {
@@ -158,8 +161,11 @@ pending_copy call::copy_async(const view_pairs& pairs, const positions& src_inde
   without_gil([&] {
     const detail::device_scope scope(device_);
     const auto followed = earlier.make_wait(stream_);
-    running = run_pairs(pairs, src_index, dst_index, stream_, completion::nothing, nullptr);
+    // If noting it fails, it is waited for here, without the GIL.
+    transfer started =
+        run_pairs(pairs, src_index, dst_index, stream_, completion::nothing, nullptr);
     earlier.note_copy(stream_, followed);
+    running = std::move(started);
   });
   std::vector<array_view> used;
   used.reserve(arrays.size());

@@ -7,6 +7,8 @@
 #include <ferry/file.hpp>
 #include <ferry/transfer.hpp>
 
+#include <nanobind/ndarray.h>
+
 #include <string>
 #include <tuple>
 #include <utility>
@@ -14,7 +16,8 @@
 namespace ferry::python {
 
 using view_pairs = std::vector<std::pair<const array_view*, const array_view*>>;
-using positions = std::optional<std::vector<std::int64_t>>;
+using positions =
+    std::optional<nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>>;
 
 /// The engine's refusal of one pair in a batch. The package turns the position into a path.
 struct refused_pair : invalid_argument {

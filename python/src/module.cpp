@@ -5,6 +5,8 @@
 #include "dlpack.hpp"
 #include "gil.hpp"
 #include "io/formats.hpp"
+#include "many_arrays.hpp"
+#include "pinned_range.hpp"
 #include "plan/dtypes.hpp"
 #include "system/pages.hpp"
 
@@ -129,6 +131,14 @@ void bind_view(nb::module_& core) {
            })
       .def("hand_out", hand_out, "stream"_a.none())
       .def("capsule", capsule_of);
+
+  core.def("dense_views", dense_views);
+  core.def("new_device_arrays", new_device_arrays);
+  core.def("any_pinned", any_pinned);
+
+  nb::class_<pinned_range>(core, "PinnedRange")
+      .def(nb::init<array_view>())
+      .def("close", &pinned_range::close);
 }
 
 void bind_conversions(nb::module_& core) {

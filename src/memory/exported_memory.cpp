@@ -84,7 +84,7 @@ class exported_pools {
 
 }  // namespace
 
-exported_memory::exported_memory(memory_kind kind, std::size_t bytes)
+exported_memory::exported_memory(memory_kind kind, std::size_t bytes, bool wait)
     : pageable_(kind == memory_kind::pageable) {
   if (kind != memory_kind::device || bytes == 0 ||
       !active_backend().properties(current_device().get()).has_pools) {
@@ -103,6 +103,9 @@ exported_memory::exported_memory(memory_kind kind, std::size_t bytes)
   }
   cudaStream_t stream = pool.allocations.get();
   data_ = allocate_on_gpu(kind, pooled_bytes_, stream);
+  if (!wait) {
+    return;
+  }
   try {
     active_backend().synchronize(stream);
   } catch (...) {
@@ -136,6 +139,10 @@ void exported_memory::note_copy(const std::shared_ptr<owned_event>& end,
 exported_memory::copy_events exported_memory::copies_in_flight() const {
   const std::scoped_lock lock(copies_mutex_);
   return copies_;
+}
+
+void exported_memory::wait_for_allocations() {
+  active_backend().synchronize(exported_pools::get().of(context::current()).allocations.get());
 }
 
 std::size_t exported_memory::spare_bytes() {

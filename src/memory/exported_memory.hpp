@@ -18,8 +18,9 @@ class exported_memory {
   /// The ends of asynchronous copies.
   using copy_events = std::set<std::shared_ptr<owned_event>>;
 
-  /// On the current device, unless it is pageable.
-  exported_memory(memory_kind kind, std::size_t bytes);
+  /// On the current device, unless it is pageable. Without `wait`, it is valid only after
+  /// `wait_for_allocations`, which several arrays can share.
+  exported_memory(memory_kind kind, std::size_t bytes, bool wait = true);
   exported_memory(const exported_memory&) = delete;
   exported_memory& operator=(const exported_memory&) = delete;
   ~exported_memory();
@@ -39,6 +40,9 @@ class exported_memory {
   [[nodiscard]] bool release_marks_all_work() const noexcept {
     return exposed_ || pooled_bytes_ == 0;
   }
+
+  /// For those on the current device.
+  static void wait_for_allocations();
 
   /// The released blocks that are kept for reuse, which CUDA's pool counts as in use.
   [[nodiscard]] static std::size_t spare_bytes();

@@ -1,0 +1,122 @@
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from support import assert_same, random_array, run_python
+
+import ferry
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(1)
+
+
+def test_a_chain_converts_and_gathers_without_a_wait_between(random):
+    source = random.standard_normal((5000, 300))
+    index = random.permutation(5000)
+    gpu, back = ferry.empty(source.shape, "float32"), np.empty(source.shape, np.float16)
+    up = ferry.copy_async(source, gpu, dtype="float32", src_index=index)
+    expected = source[index].astype(np.float32).astype(np.float16)
+    index[:] = 0
+    ferry.copy_async(gpu, back, dtype="float16").wait()
+    assert up.done()
+    assert_same(back, expected)
+
+
+def test_a_non_blocking_upload_keeps_its_source_only_until_it_is_read(random):
+    source = random_array(random, (20 * MIB,), "u1").copy()
+    expected = source.copy()
+    released = threading.Event()
+    weakref.finalize(source, released.set)
+    result = ferry.to_device({"x": source}, non_blocking=True)["x"]
+    del source
+    assert_same(ferry.to_host(result), expected)
+    assert released.wait(30)
+
+
+def test_a_tensor_may_get_new_data_while_its_old_storage_is_read(torch):
+    parameter = torch.nn.Parameter(torch.arange(16 * MIB, dtype=torch.float32))
+    result = ferry.to_device(parameter, non_blocking=True)
+    parameter.data = torch.zeros(1)
+    assert_same(ferry.to_host(result), np.arange(16 * MIB, dtype=np.float32))
+
+
+def test_a_non_blocking_upload_returns_on_a_busy_stream_and_a_side_stream_passes_it(cuda_torch):
+    torch = cuda_torch
+    source = torch.rand(4 * MIB)
+    side = torch.cuda.Stream()
+
+    def upload_on_both():
+        torch.cuda._sleep(2_000_000_000)
+        doubled = ferry.to_device(source, like=torch, non_blocking=True) * 2
+        with torch.cuda.stream(side):
+            beside = ferry.to_device(source, like=torch, non_blocking=True)
+        side.synchronize()
+        return doubled, beside, torch.cuda.current_stream().query()
+
+    # A first use of a kernel may wait for the GPU.
+    upload_on_both()
+    torch.cuda.synchronize()
+    doubled, beside, idle = upload_on_both()
+    assert not idle
+    assert torch.equal(doubled.cpu(), source * 2)
+    assert torch.equal(beside.cpu(), source)
+
+
+def test_python_exits_quietly_with_copies_in_flight():
+    ended = run_python(
+        "import ferry, numpy\n"
+        "x = numpy.ones(1 << 27, 'u1')\n"
+        "kept = ferry.copy_async(ferry.to_device(x, non_blocking=True), x)\n"
+        "ferry.to_device(x, non_blocking=True)\n"
+    )
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_pin_lasts_for_its_block(random):
+    source = random_array(random, (2048, 1024), "f4")
+    with ferry.pin(source[::-1]) as same:
+        assert_same(ferry.to_host(ferry.to_device(same)), source[::-1])
+        with pytest.raises(ValueError, match=r"pinned|regist"):
+            ferry.pin(source)
+    ferry.pin(source)
+    gc.collect()
+    ferry.pin(source).close()
+    with pytest.raises(ValueError, match="host memory"):
+        ferry.pin(ferry.empty(100))
+
+
+def test_a_long_list_arrives_as_a_short_one_does(random):
+    arrays = [random_array(random, (n % 3, n), ["f4", ">i2"][n % 2])[:, ::-1] for n in range(40)]
+    for actual, source in zip(ferry.to_host(ferry.to_device(arrays)), arrays, strict=True):
+        assert_same(actual, source.astype(source.dtype.newbyteorder("=")))
+
+
+def test_a_long_list_of_tensors_is_checked_as_a_short_one_is(torch):
+    tensors = [torch.arange(n + 2, dtype=torch.int16)[1:] for n in range(40)]
+    for last in [torch.tensor(7.0), torch.arange(6).reshape(2, 3).T, torch.empty(0)]:
+        sent = [*tensors, last]
+        for actual, source in zip(ferry.to_host(ferry.to_device(sent)), sent, strict=True):
+            assert_same(actual, source.numpy())
+    freed = torch.ones(100)
+    freed.untyped_storage().resize_(8)
+    for bad in [freed, torch.ones(2, dtype=torch.complex64).conj(), torch.ones(2, device="meta")]:
+        with pytest.raises((TypeError, ValueError), match=r"x\[40\]"):
+            ferry.to_device([*tensors, bad])
+
+
+def test_a_long_list_becomes_separate_tensors(cuda_torch):
+    torch = cuda_torch
+    tensors = [
+        torch.full((n, 2), n, dtype=[torch.bfloat16, torch.int8][n % 2]) for n in range(1, 40)
+    ]
+    moved = ferry.to_device(ferry.to_device(tensors, like=torch), like=torch, non_blocking=True)
+    for actual, source in zip(moved, tensors, strict=True):
+        assert actual.is_cuda
+        assert actual.untyped_storage().nbytes() == source.nbytes
+        assert torch.equal(actual.cpu(), source)
