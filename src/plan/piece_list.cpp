@@ -1,7 +1,5 @@
 #include "plan/piece_list.hpp"
 
-#include <algorithm>
-
 namespace ferry::detail {
 
 const loop_nest* piece_list::keep(const loop_nest& loops) {
@@ -59,10 +57,7 @@ void piece_list::write_out_rows() {
 
 void piece_list::append(const equal_rows& rows) {
   // Room comes first, so that running out of memory leaves the list as it was.
-  const std::size_t wanted = entries_.size() + static_cast<std::size_t>(rows.count);
-  if (wanted > entries_.capacity()) {
-    entries_.reserve(std::max(wanted, 2 * entries_.size()));
-  }
+  entries_.reserve_more(static_cast<std::size_t>(rows.count));
   for (std::ptrdiff_t index = 0; index < rows.count; ++index) {
     entries_.push_back({{rows.starts.src[index], rows.starts.dst[index]}, rows.run, rows.strided});
   }

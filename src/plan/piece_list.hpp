@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plan/footprint.hpp"
+#include "plan/shared_vector.hpp"
 
 #include <forward_list>
 #include <memory>
@@ -35,7 +36,7 @@ struct equal_rows {
 };
 
 /// The pieces of a copy. The list owns all that they refer to, apart from the bytes themselves.
-/// A copy of a list shares its loop nests and row starts, which never change.
+/// A copy of a list shares all of that, so a plan takes no time to own a large batch.
 class piece_list {
  public:
   piece_list() = default;
@@ -119,7 +120,7 @@ class piece_list {
   void append(const equal_rows& rows);
 
   /// Only one of these two is in use.
-  std::vector<entry> entries_;
+  shared_vector<entry> entries_;
   std::optional<equal_rows> rows_;
   per_side<std::ptrdiff_t> element_bytes_;
   std::shared_ptr<std::forward_list<loop_nest>> nests_;

@@ -84,6 +84,27 @@ TEST_F(Async, CoversStridesRowTablesIndexListsAndBatches) {
   }
 }
 
+TEST_F(Async, ABatchMayGrowWhileItsEarlierPiecesAreInFlight) {
+  const bytes contents = random_bytes(1000);
+  bytes copied(contents.size());
+  bytes expected(contents.size());
+  std::copy_n(contents.begin(), 3, expected.begin());
+  batch pieces;
+  gate stall(queue);
+  transfer running;
+  for (std::size_t at = 0; at < contents.size(); ++at) {
+    if (at == 3) {
+      running = copy_async(pieces, queue);
+    }
+    pieces.add_bytes(&contents[at], &copied[at], 1);
+  }
+  stall.open();
+  running.wait();
+  EXPECT_TRUE(same(copied, expected));
+  ferry::copy(pieces);
+  EXPECT_TRUE(same(copied, contents));
+}
+
 TEST_F(Async, AStalledStreamHoldsUpNoOtherAndItsCopiesShareOneWindow) {
   const bytes contents = random_bytes(8 * mib);
   device_array<std::byte> gpu(contents.size());
