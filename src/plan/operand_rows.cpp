@@ -40,7 +40,10 @@ std::optional<std::int64_t> find_repeated(std::span<const std::int64_t> indices,
     }
     return std::nullopt;
   }
-  std::vector<std::int64_t> sorted(indices.begin(), indices.end());
+  // With a vector, g++ 12 warns of a bad `delete` that cannot happen.
+  const auto memory = std::make_unique_for_overwrite<std::int64_t[]>(indices.size());
+  const std::span sorted(memory.get(), indices.size());
+  std::ranges::copy(indices, sorted.begin());
   std::ranges::sort(sorted);
   const auto twice = std::ranges::adjacent_find(sorted);
   return twice == sorted.end() ? std::nullopt : std::optional(*twice);
