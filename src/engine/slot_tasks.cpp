@@ -60,7 +60,8 @@ void slot_tasks::release(worker_pool::shared_job& job, std::size_t dma_done,
     return;
   }
   queue_.release(dma_done);
-  const bool needs_all = queue_.backlog() > largest_dma + largest_dma / 2 ||
+  const bool needs_all = copy_.host.dense() == nullptr ||
+                         queue_.backlog() > largest_dma + largest_dma / 2 ||
                          count_ - dma_done <= tasks_in(copy_.limits.download_tail);
   job.set_threads(needs_all ? threads_ : std::min(threads_, copy_.limits.lean_download_threads));
 }
