@@ -85,13 +85,13 @@ def test_each_probe_has_the_accesses_that_it_claims(needs):
     code = run(tool, "--dump-sass", FERRY).stdout.split("Function : ")
     reads = r"\b(LDS|LDC|TLD|LDG|LDL|STL|FFMA)\S* [^;]*;"
     claims = {
-        "streamILNS1_11access_pathE1E": (r"LDS(\.U)? ", 8),
-        "streamILNS1_11access_pathE2E": (r"LDC \S+ c\[0x3\]\[R", 8),
-        "streamILNS1_11access_pathE3E": (r"TLD", 8),
-        "streamILNS1_11access_pathE4E": (r"LDG\.E\.128\.STRONG\.(SM|CTA)", 8),
-        "streamILNS1_11access_pathE5E": (r"LDG\.E\.128\.STRONG\.GPU", 8),
-        "streamILNS1_11access_pathE6E": (r"LDG\.E\.STRONG\.GPU", 8),
-        "streamILNS1_11access_pathE7E": (r"LDG\.E\.STRONG\.GPU", 8),
+        "read_tableILNS1_11access_pathE1E": (r"LDS(\.U)? ", 8),
+        "read_tableILNS1_11access_pathE2E": (r"LDC \S+ c\[0x3\]\[R", 8),
+        "read_tableILNS1_11access_pathE3E": (r"TLD", 8),
+        "read_tableILNS1_11access_pathE4E": (r"LDG\.E\.128\.STRONG\.(SM|CTA)", 8),
+        "read_tableILNS1_11access_pathE5E": (r"LDG\.E\.128\.STRONG\.GPU", 8),
+        "read_tableILNS1_11access_pathE6E": (r"LDG\.E\.STRONG\.GPU", 8),
+        "read_tableILNS1_11access_pathE7E": (r"LDG\.E\.STRONG\.GPU", 8),
         "multiply_add": (r"FFMA", 128),
         "chaseILNS1_11access_pathE1E": (r"LDS(\.U)? ", 32),
         "chaseILNS1_11access_pathE2E": (r"LDC \S+ c\[0x3\]\[R", 32),
