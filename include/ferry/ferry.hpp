@@ -4,6 +4,7 @@
 #include <ferry/array.hpp>
 #include <ferry/as_view.hpp>
 #include <ferry/batch.hpp>
+#include <ferry/compressed_array.hpp>
 #include <ferry/copy.hpp>
 #include <ferry/cuda_array.hpp>
 #include <ferry/device.hpp>

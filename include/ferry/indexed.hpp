@@ -20,6 +20,16 @@ struct selection {
   std::vector<std::int64_t> positions;
 };
 
+template <class Positions>
+std::vector<std::int64_t> as_positions(const Positions& given) {
+  std::vector<std::int64_t> positions;
+  positions.reserve(static_cast<std::size_t>(std::ranges::distance(given)));
+  for (const auto position : given) {
+    positions.push_back(static_cast<std::int64_t>(position));
+  }
+  return positions;
+}
+
 template <class T>
 inline constexpr bool is_selection = false;
 template <class View>
@@ -51,12 +61,7 @@ template <detail::viewable Array,
           std::ranges::forward_range Positions = std::initializer_list<std::int64_t>>
   requires(detail::view_of<Array>::rank > 0 && std::integral<std::ranges::range_value_t<Positions>>)
 [[nodiscard]] auto indexed(Array&& array, const Positions& positions) {
-  detail::selection<detail::view_of<Array>> chosen{as_view(array), {}};
-  chosen.positions.reserve(static_cast<std::size_t>(std::ranges::distance(positions)));
-  for (const auto position : positions) {
-    chosen.positions.push_back(static_cast<std::int64_t>(position));
-  }
-  return chosen;
+  return detail::selection<detail::view_of<Array>>{as_view(array), detail::as_positions(positions)};
 }
 
 }  // namespace ferry

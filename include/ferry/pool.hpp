@@ -8,9 +8,10 @@ namespace ferry {
 
 /// The memory that ferry holds in this process, in bytes.
 struct pool_stats {
-  /// Pinned arrays, allocators and registrations that are alive.
+  /// Pinned arrays, allocators and registrations that are alive, and compressed arrays at their
+  /// stored size.
   std::size_t pinned_in_use = 0;
-  /// Released pinned blocks, kept for reuse.
+  /// Released pinned blocks, kept for reuse, and the gaps between compressed arrays.
   std::size_t pinned_cached = 0;
   /// The staging rings of `copy`.
   std::size_t pinned_staging = 0;

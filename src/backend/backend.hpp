@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/arithmetic.hpp"
+#include "backend/coding.hpp"
 #include "backend/dma_backend.hpp"
 #include "system/settings.hpp"
 
@@ -54,6 +55,17 @@ class kernel_backend {
   virtual void matmul(const matrix_product& product, cudaStream_t stream) = 0;
 };
 
+/// The kernels for compressed arrays. No list need outlive its call.
+class coding_backend {
+ public:
+  virtual ~coding_backend() = default;
+
+  virtual void encode(const tile_encoding& job, cudaStream_t stream) = 0;
+  virtual void decode(std::span<const tile_decoding> jobs, cudaStream_t stream) = 0;
+  /// `log_side` says whether the logs are read or written.
+  virtual void copy_log(std::span<const log_copy> jobs, side log_side, cudaStream_t stream) = 0;
+};
+
 /// A block of a CUDA array, in elements, and the same block in pitched memory.
 struct array_block {
   cudaArray_t array;
@@ -97,6 +109,7 @@ struct counter_value {
 class backend : public dma_backend,
                 public memory_backend,
                 public kernel_backend,
+                public coding_backend,
                 public array_backend {
  public:
   [[nodiscard]] virtual backend_kind kind() const noexcept = 0;

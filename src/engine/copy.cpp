@@ -50,19 +50,25 @@ copy_plan plan_copy(const copy_description& copy, const stream_order& order) {
 transfer copy(const copy_description& copy, cudaStream_t stream, completion until,
               const progress_function& progress) {
   if (!leaves_stream_running(until)) {
+    // It is destroyed after `order`, which waits for the stream after a failure.
+    std::unique_ptr<compressed_access> compressed;
     stream_order order(stream, until);
     order.require_no_capture("a copy that its caller may wait for");
-    execute(plan_copy(copy, order), order, progress);
+    const copy_plan plan = plan_copy(copy, order);
+    compressed = open_compressed(plan, order);
+    execute(plan, order, compressed.get(), progress);
     order.finish();
     return {};
   }
-  // It is destroyed after `order`, which waits for the stream after a failure.
+  // This too is destroyed after `order`.
   auto running = std::make_unique<transfer_state>();
   stream_order order(stream, until);
+  const auto plan = std::make_shared<const copy_plan>(plan_copy(copy, order));
+  running->compressed = open_compressed(*plan, order);
   if (order.is_asynchronous()) {
-    execute_async(std::make_shared<const copy_plan>(plan_copy(copy, order)), order, running->jobs);
+    execute_async({plan, running->jobs}, order, running->compressed.get());
   } else {
-    execute(plan_copy(copy, order), order);
+    execute(*plan, order, running->compressed.get());
   }
   running->end = order.finish();
   return running->end == nullptr ? transfer() : transfer(std::move(running));
@@ -71,8 +77,12 @@ transfer copy(const copy_description& copy, cudaStream_t stream, completion unti
 void start_copy(const operand& src, const operand& dst, cudaStream_t stream) {
   copy_description pair;
   pair.add(src, dst);
+  start_copy(pair, stream);
+}
+
+void start_copy(const copy_description& copy, cudaStream_t stream) {
   stream_order order(stream, completion::cpu_work);
-  execute(plan_copy(pair, order), order);
+  execute(plan_copy(copy, order), order);
   order.leave_running();
 }
 
@@ -122,7 +132,7 @@ void batch::add_operands(const detail::operand& src, const detail::operand& dst)
   for (const detail::side which : detail::both_sides) {
     const detail::operand& given = which == detail::side::src ? src : dst;
     if (by_rows && given.read_rows == nullptr && given.stored == nullptr &&
-        detail::checked_bytes(given.elements, name_of(which)) != 0) {
+        given.compressed == nullptr && detail::checked_bytes(given.elements, name_of(which)) != 0) {
       static_cast<void>(detail::locate(given.elements, which));
     }
   }

@@ -13,5 +13,7 @@ transfer copy(const copy_description& copy, cudaStream_t stream, completion unti
 
 /// Does the CPU's share of a copy and queues the rest, for a caller that will wait for the stream.
 void start_copy(const operand& src, const operand& dst, cudaStream_t stream);
+/// The same for a copy without compressed arrays.
+void start_copy(const copy_description& copy, cudaStream_t stream);
 
 }  // namespace ferry::detail

@@ -49,16 +49,32 @@ class counting_packer final : public host_packer {
   std::atomic<std::size_t>& moved_;
 };
 
-/// `moved`, unless it is null, adds up the bytes that are read from a file or written to one.
+/// What the packers of one run of a plan share.
+struct packer_context {
+  const compressed_access* compressed;
+  /// Unless it is null, it adds up the bytes that are read from a file or written to one.
+  std::atomic<std::size_t>* file_bytes;
+};
+
 std::unique_ptr<host_packer> make_host_packer(const copy_step& step, side which,
-                                              std::atomic<std::size_t>* moved) {
+                                              packer_context shared) {
+  if (step.ends[which].compressed) {
+    return shared.compressed->packer(step.map(which));
+  }
   const auto& file = step.ends[which].file;
   if (file == nullptr) {
     return std::make_unique<host_memory_packer>(step.map(which));
   }
   std::unique_ptr<host_packer> packer = file->packer(step.map(which));
-  return moved == nullptr ? std::move(packer)
-                          : std::make_unique<counting_packer>(std::move(packer), *moved);
+  return shared.file_bytes == nullptr
+             ? std::move(packer)
+             : std::make_unique<counting_packer>(std::move(packer), *shared.file_bytes);
+}
+
+/// The packer of a side on the host, whose packed bytes have the other side's type.
+std::unique_ptr<host_packer> make_converting_packer(const copy_step& step, side which,
+                                                    packer_context shared) {
+  return converting(make_host_packer(step, which, shared), which, step.change);
 }
 
 void prefault(const copy_step& step, worker_pool& workers, const tuning& limits) {
@@ -68,7 +84,7 @@ void prefault(const copy_step& step, worker_pool& workers, const tuning& limits)
 }
 
 void run_on_cpu(const copy_step& step, worker_pool& workers, const tuning& limits,
-                std::atomic<std::size_t>* moved) {
+                packer_context shared) {
   const std::ptrdiff_t bytes = step.pieces.bytes(side::dst);
   if (step.is_plain() && bytes <= 2 * limits.largest_task) {
     for (std::ptrdiff_t index = 0; index < step.pieces.size(); ++index) {
@@ -77,8 +93,8 @@ void run_on_cpu(const copy_step& step, worker_pool& workers, const tuning& limit
     return;
   }
   prefault(step, workers, limits);
-  copy_on_workers(*converting(make_host_packer(step, side::src, moved), side::src, step.change),
-                  *make_host_packer(step, side::dst, moved), bytes, workers, limits);
+  copy_on_workers(*make_converting_packer(step, side::src, shared),
+                  *make_host_packer(step, side::dst, shared), bytes, workers, limits);
 }
 
 direction direction_of(const copy_step& step) {
@@ -93,8 +109,14 @@ copy_step as_staged(copy_step step) {
 class executor {
  public:
   /// Only staged steps can do without an `order`.
-  executor(const copy_plan& plan, dma_backend& gpu, stream_order* order)
-      : plan_(plan), limits_(plan.options.limits), gpu_(gpu), order_(order) {}
+  executor(const copy_plan& plan, dma_backend& gpu, stream_order* order,
+           compressed_access* compressed = nullptr, const feeder_jobs* jobs = nullptr)
+      : plan_(plan),
+        limits_(plan.options.limits),
+        gpu_(gpu),
+        order_(order),
+        compressed_(compressed),
+        jobs_(jobs) {}
 
   [[nodiscard]] std::size_t file_bytes_moved() const noexcept { return file_bytes_moved_; }
 
@@ -119,7 +141,13 @@ class executor {
         }
         break;
       case route::cpu:
-        run_on_cpu(step, workers_for(gpu_.current_device(), gpu_), limits_, &file_bytes_moved_);
+        run_on_cpu(step, workers_for(gpu_.current_device(), gpu_), limits_, packers());
+        break;
+      case route::decode: compressed_->decode(step, *order_, jobs_); break;
+      case route::encode: compressed_->encode(step, *order_); break;
+      case route::encode_on_cpu:
+        compressed_->encode_on_cpu(step, *make_converting_packer(step, side::src, packers()),
+                                   workers_for(gpu_.current_device(), gpu_));
         break;
       case route::staged_up:
       case route::staged_down: run_through_ring(step); break;
@@ -134,6 +162,8 @@ class executor {
   }
 
  private:
+  [[nodiscard]] packer_context packers() noexcept { return {compressed_, &file_bytes_moved_}; }
+
   void queue_on_stream(const copy_step& step) {
     const auto queue = [&](cudaStream_t stream) {
       if (!step.is_plain()) {
@@ -183,8 +213,7 @@ class executor {
     const device_scope scope(step.device(), gpu_);
     worker_pool& workers = workers_for(step.device(), gpu_);
     prefault(step, workers, limits_);
-    const auto packer =
-        converting(make_host_packer(step, host, &file_bytes_moved_), host, step.change);
+    const auto packer = make_converting_packer(step, host, packers());
     run_staged({direction_of(step), *packer, workers, limits_},
                *make_device_packer(step, opposite(host), plan_.options, gpu_),
                step.pieces.bytes(opposite(host)), gpu_);
@@ -194,6 +223,8 @@ class executor {
   const tuning& limits_;
   dma_backend& gpu_;
   stream_order* order_;
+  compressed_access* compressed_;
+  const feeder_jobs* jobs_;
   std::atomic<std::size_t> file_bytes_moved_ = 0;
 };
 
@@ -215,15 +246,20 @@ bool must_wait_for_stream(const copy_step& step) {
 
 void note_memory(const copy_plan& plan, stream_order& order) {
   for (const copy_step& step : plan.steps) {
-    order.use(step.where.src);
+    // Whether a graph can read a compressed array depends on its contents, not on the plan.
+    if (step.way != route::decode || !plan.options.capturing) {
+      order.use(step.where.src);
+    }
     order.use(step.where.dst);
   }
 }
 
 /// Leaves a step to a feeder, which keeps the plan alive. Null if the step must hold its caller.
 std::shared_ptr<feeder_job> start_step(const std::shared_ptr<const copy_plan>& plan,
-                                       const copy_step& step, stream_order& order) {
-  if (runs_on_stream(step.way) || step.way == route::relay ||
+                                       const copy_step& step, stream_order& order,
+                                       packer_context shared) {
+  // Encoding allocates pinned memory as it goes, which a feeder must not.
+  if (runs_on_stream(step.way) || step.way == route::relay || step.way == route::encode_on_cpu ||
       (step.way == route::driver && order.is_idle())) {
     return nullptr;
   }
@@ -234,27 +270,27 @@ std::shared_ptr<feeder_job> start_step(const std::shared_ptr<const copy_plan>& p
   worker_pool& workers = workers_for(device, gpu);
   if (step.way == route::cpu) {
     return start_on_host(
-        [plan, &step, &workers, &limits] { run_on_cpu(step, workers, limits, nullptr); }, device,
-        order);
+        [plan, &step, &workers, &limits, shared] { run_on_cpu(step, workers, limits, shared); },
+        device, order);
   }
   const side host = step.host_side();
   return start_gated(direction_of(step),
                      {[plan, &step, &workers, &limits] { prefault(step, workers, limits); },
-                      converting(make_host_packer(step, host, nullptr), host, step.change)},
+                      make_converting_packer(step, host, shared)},
                      *make_device_packer(step, opposite(host), plan->options, gpu),
                      step.pieces.bytes(opposite(host)), device, order, limits);
 }
 
 }  // namespace
 
-void execute_async(const std::shared_ptr<const copy_plan>& plan, stream_order& order,
-                   std::vector<std::shared_ptr<feeder_job>>& jobs) {
-  note_memory(*plan, order);
-  jobs.reserve(plan->steps.size());
-  executor steps(*plan, order.gpu(), &order);
-  for (const copy_step& step : plan->steps) {
-    if (std::shared_ptr<feeder_job> job = start_step(plan, step, order)) {
-      jobs.push_back(std::move(job));
+void execute_async(const feeder_jobs& jobs, stream_order& order, compressed_access* compressed) {
+  const copy_plan& plan = *jobs.plan;
+  note_memory(plan, order);
+  jobs.started.reserve(plan.steps.size());
+  executor steps(plan, order.gpu(), &order, compressed, &jobs);
+  for (const copy_step& step : plan.steps) {
+    if (auto job = start_step(jobs.plan, step, order, {compressed, nullptr})) {
+      jobs.started.push_back(std::move(job));
       if (current_settings().log) {
         log_step(step.way == route::driver ? as_staged(step) : step);
       }
@@ -267,12 +303,13 @@ void execute_async(const std::shared_ptr<const copy_plan>& plan, stream_order& o
   }
 }
 
-void execute(const copy_plan& plan, stream_order& order, const progress_function& progress) {
+void execute(const copy_plan& plan, stream_order& order, compressed_access* compressed,
+             const progress_function& progress) {
   note_memory(plan, order);
   if (std::ranges::any_of(plan.steps, must_wait_for_stream)) {
     order.wait_for_earlier_work();
   }
-  executor steps(plan, order.gpu(), &order);
+  executor steps(plan, order.gpu(), &order, compressed);
   if (!progress) {
     steps.run();
     return;

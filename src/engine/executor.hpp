@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/compressed_access.hpp"
 #include "engine/feeder.hpp"
 #include "engine/stream_order.hpp"
 #include "plan/copy_plan.hpp"
@@ -13,14 +14,14 @@ namespace ferry::detail {
 /// Gets the bytes that have been read from files, or written to them.
 using progress_function = std::function<void(std::size_t done, std::size_t total)>;
 
-/// Runs `plan` in the order of a stream. The caller ends `order` afterwards.
-void execute(const copy_plan& plan, stream_order& order,
+/// Runs `plan` in the order of a stream. The caller ends `order` afterwards. `compressed` comes
+/// from `open_compressed`.
+void execute(const copy_plan& plan, stream_order& order, compressed_access* compressed = nullptr,
              const progress_function& progress = nullptr);
 
-/// The same, but steps that need the CPU are left to feeders where they can be, and their jobs are
-/// added to `jobs`. After a failure, wait for the stream and then abandon those.
-void execute_async(const std::shared_ptr<const copy_plan>& plan, stream_order& order,
-                   std::vector<std::shared_ptr<feeder_job>>& jobs);
+/// The same for the plan of `jobs`, but steps that need the CPU are left to feeders where they can
+/// be, and their jobs are added there. After a failure, wait for the stream and then abandon those.
+void execute_async(const feeder_jobs& jobs, stream_order& order, compressed_access* compressed);
 
 /// Runs a plan of staged steps, for a caller that has itself waited for all earlier work.
 void execute_staged(const copy_plan& plan, dma_backend& gpu);

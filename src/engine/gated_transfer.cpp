@@ -1,8 +1,8 @@
 #include "engine/gated_transfer.hpp"
 
 #include "backend/status.hpp"
+#include "engine/ordered_scratch.hpp"
 #include "engine/staged_transfer.hpp"
-#include "memory/device_allocation.hpp"
 #include "memory/workers.hpp"
 #include "system/backoff.hpp"
 #include "system/progress_hook.hpp"
@@ -59,29 +59,6 @@ std::shared_ptr<feeder_job> post_and_enqueue(feeder_lease& lease, std::size_t ta
   }
   return job;
 }
-
-/// Device memory for the work that is queued on a stream while this lives.
-class ordered_scratch {
- public:
-  ordered_scratch(std::size_t bytes, backend& gpu, cudaStream_t stream)
-      : gpu_(gpu),
-        stream_(stream),
-        data_(bytes == 0 ? nullptr : allocate_on_gpu(memory_kind::device, bytes, stream, gpu)) {}
-  ordered_scratch(const ordered_scratch&) = delete;
-  ordered_scratch& operator=(const ordered_scratch&) = delete;
-  ~ordered_scratch() {
-    if (data_ != nullptr) {
-      ignore_errors_and_retry([this] { gpu_.release_ordered(data_, stream_); });
-    }
-  }
-
-  [[nodiscard]] std::byte* data() const noexcept { return static_cast<std::byte*>(data_); }
-
- private:
-  backend& gpu_;
-  cudaStream_t stream_;
-  void* data_;
-};
 
 /// Both halves of a staged step. The caller queues the GPU's while the feeder may already be
 /// running the CPU's.

@@ -22,7 +22,7 @@ transfer_state::~transfer_state() {
 
 bool transfer_state::done() const {
   const bool passed = stream_has_passed();
-  if (passed && !jobs.empty()) {
+  if (passed && (!jobs.empty() || compressed != nullptr)) {
     finish();
   }
   return passed;
@@ -64,6 +64,9 @@ void transfer_state::finish() const {
     throw;
   }
   end_jobs();
+  if (compressed != nullptr) {
+    compressed->finish();
+  }
   for (const auto& job : jobs) {
     job->rethrow_failure();
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/handles.hpp"
+#include "engine/compressed_access.hpp"
 #include "engine/feeder.hpp"
 
 #include <memory>
@@ -24,6 +25,8 @@ class transfer_state {
   /// Behind all the copy's work on the stream, which includes waiting for the jobs' work.
   std::unique_ptr<owned_event> end;
   std::vector<std::shared_ptr<feeder_job>> jobs;
+  /// Null if the copy has no compressed array.
+  std::unique_ptr<compressed_access> compressed;
 
  private:
   [[nodiscard]] bool stream_has_passed() const;

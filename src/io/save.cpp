@@ -52,7 +52,7 @@ struct output_file final : file_access {
 
 tensor_info info_of(const array_to_save& array) {
   const owned_layout& elements = array.source.elements;
-  if (array.source.stored.file == nullptr) {
+  if (array.source.is_memory()) {
     checked_bytes(elements, "array");
   }
   if (elements.extents.size() > max_stored_axes) {

@@ -98,6 +98,16 @@ void pinned_cache::give_back(std::unique_ptr<pinned_block> block, cudaStream_t s
   ignore_errors([this] { shrink_to_bound(); });
 }
 
+void pinned_cache::give_back_idle(std::unique_ptr<pinned_block> block) noexcept {
+  ignore_errors([&] {
+    {
+      const std::scoped_lock lock(mutex_);
+      idle_.emplace_back().block = std::move(block);
+    }
+    shrink_to_bound();
+  });
+}
+
 pinned_reservation pinned_cache::make_room(std::size_t bytes) {
   std::optional<pinned_reservation> share = pinned_reservation::take(bytes);
   if (!share && bytes <= pinned_reservation::limit()) {

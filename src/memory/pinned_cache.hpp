@@ -23,6 +23,9 @@ class pinned_cache {
   /// Takes a block that queued work may still use: on `stream`, or if that is null on any.
   void give_back(std::unique_ptr<pinned_block> block, cudaStream_t stream) noexcept;
 
+  /// Takes a block that nothing is using.
+  void give_back_idle(std::unique_ptr<pinned_block> block) noexcept;
+
   /// A share of the budget, for which cached blocks and idle rings are released if need be.
   ///
   /// @throws out_of_memory if that does not make room.

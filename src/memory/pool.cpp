@@ -1,3 +1,4 @@
+#include "memory/compressed_pool.hpp"
 #include "memory/exported_memory.hpp"
 #include "memory/fence.hpp"
 #include "memory/pinned_cache.hpp"
@@ -52,7 +53,8 @@ void release_pinned_elements(void* data) noexcept {
 
 pool_stats stats() {
   detail::backend& gpu = detail::active_backend();
-  pool_stats now{.pinned_cached = detail::pinned_cache::get().cached_bytes(),
+  pool_stats now{.pinned_cached = detail::pinned_cache::get().cached_bytes() +
+                                  detail::compressed_pool::get().unused_pinned_bytes(),
                  .pinned_staging = detail::staging_window::ring_bytes(),
                  .pinned_limit = detail::pinned_reservation::limit()};
   // Other threads may allocate between these readings.

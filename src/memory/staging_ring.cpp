@@ -152,6 +152,8 @@ std::optional<staging_window> staging_window::lease(std::size_t bytes, bool warm
   return staging_window(ring, best_offset, best_size);
 }
 
+std::size_t staging_window::bytes_of_one_ring() { return ring_size(); }
+
 std::size_t staging_window::largest() { return ring_size() / 2; }
 
 std::size_t staging_window::fair_share(dma_backend& gpu) {

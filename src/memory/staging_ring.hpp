@@ -27,6 +27,9 @@ class staging_window {
   /// Once the ring is in use this is a quarter of what is free, so that it lasts for more streams.
   [[nodiscard]] static std::size_t fair_share(dma_backend& gpu);
 
+  /// What a device's ring takes from the pinned budget.
+  [[nodiscard]] static std::size_t bytes_of_one_ring();
+
   static void release_idle_rings(dma_backend& gpu = active_backend());
   [[nodiscard]] static std::size_t ring_bytes(dma_backend& gpu = active_backend());
 

@@ -8,13 +8,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace ferry::detail {
 namespace {
 
 std::string name_of(const endpoint& end, const memory_location& where) {
   if (!end.is_memory()) {
-    return end.file != nullptr ? "file" : "CUDA array";
+    return end.file != nullptr ? "file" : end.compressed ? "compressed" : "CUDA array";
   }
   switch (where.kind) {
     case memory_kind::pinned: return "pinned";
@@ -35,6 +36,13 @@ std::vector<located_pieces> locate_side(const piece_group& group, side which, lo
   return {{group.pieces.size(), where, 0}};
 }
 
+[[noreturn]] void refuse_scattered_rows(std::string_view array) {
+  throw invalid_argument(
+      fmt::format("ferry::copy: the rows for a {} lie partly on the host and partly on a GPU, or "
+                  "on two; gather them in one array first",
+                  array));
+}
+
 /// Sorts the pieces of one group into steps, by their locations and their route.
 void add_steps(const piece_group& group, per_side<locator>& finders, copy_plan& plan) {
   const piece_list& pieces = group.pieces;
@@ -43,6 +51,7 @@ void add_steps(const piece_group& group, per_side<locator>& finders, copy_plan& 
   const std::ptrdiff_t first_step = std::ssize(plan.steps);
   // The one allocation in which each new step's sides lie so far, or 0.
   std::vector<per_side<position>> allocations;
+  std::ptrdiff_t last_step = -1;
   auto src = located.src.begin();
   auto dst = located.dst.begin();
   for (std::ptrdiff_t first = 0, end = 0; first < pieces.size(); first = end) {
@@ -63,9 +72,13 @@ void add_steps(const piece_group& group, per_side<locator>& finders, copy_plan& 
       step = plan.steps.insert(step, {{group.ends, group.change}, way, where});
       allocations.push_back(here);
     }
+    const std::ptrdiff_t this_step = step - plan.steps.begin();
+    if (std::exchange(last_step, this_step) != this_step && group.ends.dst.compressed &&
+        offset_in_array(pieces.at(first, side::dst).bounds().begin) != 0) {
+      refuse_scattered_rows("compressed array");
+    }
     step->pieces.add_from(pieces, first, end);
-    const auto& known =
-        allocations[static_cast<std::size_t>(step - plan.steps.begin() - first_step)];
+    const auto& known = allocations[static_cast<std::size_t>(this_step - first_step)];
     for (const side which : both_sides) {
       step->one_allocation[which] &=
           !where[which].on_gpu() || (here[which] != 0 && here[which] == known[which]);
@@ -73,9 +86,7 @@ void add_steps(const piece_group& group, per_side<locator>& finders, copy_plan& 
   }
   if ((group.ends.src.array != nullptr || group.ends.dst.array != nullptr) &&
       allocations.size() > 1) {
-    throw invalid_argument(
-        "ferry::copy: the rows for a cuda_array lie partly on the host and partly on a GPU, or "
-        "on two; gather them in one array first");
+    refuse_scattered_rows("cuda_array");
   }
 }
 
@@ -90,6 +101,9 @@ std::string_view name_of(route way) noexcept {
     case route::cpu: return "cpu";
     case route::staged_up: return "staged up";
     case route::staged_down: return "staged down";
+    case route::decode: return "decode";
+    case route::encode: return "encode";
+    case route::encode_on_cpu: return "encode on cpu";
     case route::relay: break;
   }
   return "relay";
@@ -143,7 +157,7 @@ copy_plan make_plan(const copy_description& copy, const machine_facts& machine,
   for (const auto& [bounds, which] : copy.whole_arrays()) {
     finders[which].find(bounds);
   }
-  copy_plan plan{options, {}};
+  copy_plan plan{options, {}, copy.compressed()};
   copy.for_each_group([&](const piece_group& group) { add_steps(group, finders, plan); });
   for (copy_step& step : plan.steps) {
     step.way = refine_route(step, machine, options);

@@ -29,19 +29,26 @@ enum class route : unsigned char {
   staged_down,
   /// Packed on one GPU, sent dense, and unpacked on the other.
   relay,
+  /// From compressed arrays to a GPU, which decodes them.
+  decode,
+  /// From a GPU, which encodes them, to compressed arrays.
+  encode,
+  /// From the host to compressed arrays, on the workers.
+  encode_on_cpu,
 };
 
 [[nodiscard]] std::string_view name_of(route way) noexcept;
 
 /// Whether the stream alone keeps such a step in order. Others must first wait for the stream.
 [[nodiscard]] constexpr bool runs_on_stream(route way) noexcept {
-  return way == route::direct || way == route::dma || way == route::peer;
+  return way == route::direct || way == route::dma || way == route::peer || way == route::decode ||
+         way == route::encode;
 }
 
 /// The pieces of a group that go between the same locations by the same route.
 struct copy_step : piece_group {
   route way = route::cpu;
-  /// A file counts as pageable memory, and a CUDA array as its device's.
+  /// A file or a compressed array counts as pageable memory, and a CUDA array as its device's.
   per_side<memory_location> where = {};
   /// Whether a side's pieces may be joined where they touch.
   per_side<bool> one_allocation = {true, true};
@@ -73,6 +80,8 @@ struct copy_plan {
   plan_options options;
   /// Those that run on the stream come first, and so overlap the others.
   std::vector<copy_step> steps;
+  /// By the numbers that their positions have.
+  std::vector<compressed_use> compressed = {};
 };
 
 /// It has no side effects, and depends on nothing but its arguments.

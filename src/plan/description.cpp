@@ -19,7 +19,7 @@ namespace {
 bool is_dense_memory(const operand& given) {
   const layout& memory = given.elements;
   if (given.read_rows != nullptr || given.is_indexed || given.array != nullptr ||
-      given.stored != nullptr) {
+      given.stored != nullptr || given.compressed != nullptr) {
     return false;
   }
   std::ptrdiff_t expected = memory.element_bytes;
@@ -45,6 +45,9 @@ struct checked_operand {
       elements = elements.dense_at(nullptr);
     } else if (stored.file != nullptr) {
       starts.first = stored.offset;
+    } else if (given.compressed != nullptr) {
+      end.compressed = true;
+      starts.first = given.compressed->offset;
     } else if (given.read_rows == nullptr) {
       checked_bytes(elements, name_of(which));
     } else {
@@ -100,7 +103,8 @@ void copy_description::add(const typed_array& src, const typed_array& dst,
   const auto operand_of = [](const typed_array& array, index_list index) {
     return operand{.elements = array.elements,
                    .is_indexed = index.has_value(),
-                   .positions = index.value_or(std::span<const std::int64_t>())};
+                   .positions = index.value_or(std::span<const std::int64_t>()),
+                   .compressed = array.compressed.store != nullptr ? &array.compressed : nullptr};
   };
   add_pair({operand_of(src, indices.src), operand_of(dst, indices.dst)}, {src.stored, dst.stored},
            {src.type, dst.type, src.swapped});
@@ -152,6 +156,11 @@ void copy_description::add_pair(per_side<operand> given, const per_side<file_pos
   const std::size_t first_axis = src.by_rows || dst.by_rows ? 1 : 0;
   loop_nest loops = loops_of(src.axes_from(first_axis), dst.axes_from(first_axis));
   require_distinct_destination(loops);
+  if (src.end.compressed || dst.end.compressed) {
+    compressed_.require_usable(given, loops, files.src.file != nullptr);
+    src.starts.first += src.end.compressed ? compressed_.add(*given.src.compressed, side::src) : 0;
+    dst.starts.first += dst.end.compressed ? compressed_.add(*given.dst.compressed, side::dst) : 0;
+  }
   // Elements that change their size cannot be merged into runs that both sides share.
   loops.run = converts ? 0 : loops.run;
   const box part = ordered_by(loops, src.end.array != nullptr ? side::src : side::dst);
@@ -182,8 +191,10 @@ piece_list& copy_description::list_for(const per_side<endpoint>& ends, conversio
   if (wanted.is_plain()) {
     return plain();
   }
-  const auto [known, is_new] = index_of_group_.try_emplace(
-      {ends.src.file.get(), ends.dst.file.get(), wanted.change}, others_.size());
+  const auto [known, is_new] =
+      index_of_group_.try_emplace({ends.src.file.get(), ends.src.compressed, ends.dst.file.get(),
+                                   ends.dst.compressed, wanted.change},
+                                  others_.size());
   if (is_new) {
     if (change.changes_bytes()) {
       wanted.pieces = piece_list({static_cast<std::ptrdiff_t>(size_of(change.from)),

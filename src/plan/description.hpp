@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plan/compressed_operands.hpp"
 #include "plan/conversion.hpp"
 #include "plan/owned_layout.hpp"
 #include "plan/piece_list.hpp"
@@ -17,7 +18,8 @@
 // nothing of where memory is.
 namespace ferry::detail {
 
-/// What the positions of one side refer to: a file, a CUDA array, or by default memory.
+/// What the positions of one side refer to: a file, a CUDA array, compressed arrays, or by default
+/// memory.
 struct endpoint {
   std::shared_ptr<const file_access> file = nullptr;
 
@@ -27,7 +29,11 @@ struct endpoint {
   /// Depth, height and width.
   std::array<std::ptrdiff_t, 3> array_extents{1, 1, 1};
 
-  [[nodiscard]] bool is_memory() const noexcept { return file == nullptr && array == nullptr; }
+  bool compressed = false;
+
+  [[nodiscard]] bool is_memory() const noexcept {
+    return file == nullptr && array == nullptr && !compressed;
+  }
 };
 
 /// Pieces with the same endpoints and the same conversion.
@@ -42,14 +48,19 @@ struct piece_group {
   }
 };
 
-/// An array in memory or in a file whose type is known at run time, as Python's are.
+/// An array whose type is known at run time, as Python's are.
 struct typed_array {
-  /// In a file, its `data` is null.
+  /// In a file or a compressed array, its `data` is null.
   owned_layout elements;
   dtype type;
   /// In the other byte order, which only a source may be.
   bool swapped = false;
   file_position stored = {};
+  compressed_position compressed = {};
+
+  [[nodiscard]] bool is_memory() const noexcept {
+    return stored.file == nullptr && compressed.store == nullptr;
+  }
 };
 
 /// Row-major memory.
@@ -90,6 +101,9 @@ class copy_description {
   }
 
   [[nodiscard]] std::span<const whole_array> whole_arrays() const noexcept { return whole_arrays_; }
+  [[nodiscard]] const std::vector<compressed_use>& compressed() const noexcept {
+    return compressed_.all();
+  }
 
  private:
   void add_pair(per_side<operand> given, const per_side<file_position>& files, conversion change);
@@ -97,7 +111,10 @@ class copy_description {
 
   piece_group plain_;
   std::vector<piece_group> others_;
-  std::map<std::tuple<const void*, const void*, conversion>, std::size_t> index_of_group_;
+  /// By each side's file and whether it is compressed, and the conversion.
+  std::map<std::tuple<const void*, bool, const void*, bool, conversion>, std::size_t>
+      index_of_group_;
+  compressed_operands compressed_;
   std::vector<whole_array> whole_arrays_;
 };
 

@@ -9,8 +9,8 @@
 
 namespace ferry::detail {
 
-/// Where a byte lies: its address if it is in memory, and otherwise its offset in a file or in a
-/// CUDA array.
+/// Where a byte lies: its address if it is in memory, and otherwise its offset in a file, a CUDA
+/// array or a compressed array.
 using position = std::uintptr_t;
 
 [[nodiscard]] inline position position_of(const void* address) noexcept {

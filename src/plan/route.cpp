@@ -38,6 +38,17 @@ side memory_side_of(const piece_group& group) {
   return group.ends.src.array != nullptr ? side::dst : side::src;
 }
 
+/// Whether a GPU should code a piece that goes between it and a compressed array. Otherwise the
+/// workers decode it, and it is staged.
+bool suits_gpu_codec(const piece_group& group, const loop_nest* strided, const tuning& limits) {
+  if (group.change.changes_bytes()) {
+    return false;
+  }
+  return group.ends.dst.compressed || strided == nullptr ||
+         longest_contiguous_run(*strided, side::src) >=
+             std::min(limits.shortest_decoded_run, strided->bytes());
+}
+
 /// Whether the driver's own copy of a step that would be staged is at least as fast.
 bool driver_is_as_fast(const copy_step& step, const machine_facts& machine,
                        const plan_options& options) {
@@ -101,14 +112,20 @@ route choose_route(const piece_group& group, per_side<memory_location>& where,
   if (group.is_plain()) {
     return choose_route(where.src, where.dst, strided, options);
   }
-  if (where.src.on_gpu() && where.dst.on_gpu()) {
+  const bool encodes = group.ends.dst.compressed;
+  if ((encodes ? where.src.on_gpu() : group.ends.src.compressed && where.dst.on_gpu()) &&
+      suits_gpu_codec(group, strided, options.limits)) {
+    return encodes ? route::encode : route::decode;
+  }
+  if (where.src.on_gpu() && (where.dst.on_gpu() || encodes)) {
     if (has_cuda_array(group)) {
       return route::relay;
     }
     throw invalid_argument(fmt::format(
-        "ferry: {} becomes {} on the CPU, so one side must be on the host; convert GPU memory "
+        "ferry: {} becomes {} on the CPU, so {} must be on the host; convert GPU memory "
         "with a kernel of your own",
-        name_of(group.change.from), name_of(group.change.to)));
+        name_of(group.change.from), name_of(group.change.to),
+        encodes ? "the source of a compressed array" : "one side"));
   }
   // The CPU handles every byte, unless one DMA can take it all to or from a CUDA array.
   if (!has_cuda_array(group) || group.pieces.size() > 1) {
@@ -118,6 +135,7 @@ route choose_route(const piece_group& group, per_side<memory_location>& where,
   }
   return where.src.on_gpu()   ? route::staged_down
          : where.dst.on_gpu() ? route::staged_up
+         : encodes            ? route::encode_on_cpu
                               : route::cpu;
 }
 
@@ -193,7 +211,11 @@ void require_capturable(const memory_location& where) {
 }
 
 void require_capturable(const copy_step& step) {
-  require_capturable(step.where.src);
+  if (step.ends.dst.compressed) {
+    refuse_capture("a copy into a compressed array");
+  } else if (step.way != route::decode) {
+    require_capturable(step.where.src);
+  }
   require_capturable(step.where.dst);
   if (step.ends.src.array != nullptr && step.ends.dst.array != nullptr) {
     refuse_capture("a copy between two CUDA arrays");

@@ -75,6 +75,13 @@ struct tuning {
   /// The shortest run of pinned memory that the GPU moves faster than the workers can pack it.
   per_side<std::ptrdiff_t> shortest_direct_run{4, 64};
 
+  /// The original bytes that a compressed copy codes at a time. It keeps up to four such chunks in
+  /// GPU memory.
+  std::ptrdiff_t coded_chunk = 32 * mib;
+  /// The GPU decodes a whole tile for each run of a strided source. The CPU decodes each tile once,
+  /// and so is faster where runs are shorter than this.
+  std::ptrdiff_t shortest_decoded_run = 512;
+
   /// One chunk of a streamed computation, over all its operands.
   std::ptrdiff_t smallest_chunk = 4 * mib;
   std::ptrdiff_t largest_chunk = 192 * mib;

@@ -130,6 +130,22 @@ bool stored() {
   return back == counting();
 }
 
+bool compressed() {
+  // Three tiles of floats are two chunks.
+  const floats sent(3 * 8192, 1.5F);
+  floats back(sent.size());
+  device_array<float> gpu(sent.size());
+  compressed_array<float> parked(sent.size());
+  const stream queue;
+  copy(sent, parked);
+  copy(parked, gpu);
+  copy(gpu, parked);
+  const transfer down = copy_async(gpu, parked, queue);
+  const transfer up = copy_async(parked, gpu, queue);
+  copy_async(parked, back, queue).wait();
+  return back == sent;
+}
+
 const std::vector<std::pair<std::string, operation>> operations{
     {"dense", [] { return passes_through(device_array<float, 2>(side, side)); }},
     {"pitched", [] { return passes_through(pitched_array<float>(side, side)); }},
@@ -144,6 +160,7 @@ const std::vector<std::pair<std::string, operation>> operations{
     {"add", added},
     {"matmul", multiplied},
     {"files", stored},
+    {"compressed", compressed},
     {"trim", [] {
        return passes_through(pinned_array<float, 2>(side, side)) &&
               (trim(), stats().pinned_cached == 0);

@@ -157,6 +157,7 @@ detail::tuning small_sizes() {
   limits.largest_dma = limits.smallest_piece_with_own_dma = 16 * kib;
   limits.download_tail = limits.smallest_chunk = 16 * kib;
   limits.streamed_head = limits.streamed_tail = limits.dma_with_few_threads = 8 * kib;
+  limits.coded_chunk = 64 * kib;
   limits.fewest_threads_for_cached_upload = 2;
   limits.lean_download_threads = 1;
   limits.upload_window = limits.download_window = limits.smallest_cached_upload =

@@ -44,9 +44,11 @@ struct row_span {
 using row_reader = void (*)(const void* table, std::ptrdiff_t first, std::ptrdiff_t count,
                             row_span* rows);
 
+struct compressed_position;
 struct stored_form;
 
-/// One side of a copy. At most one of the members after `elements` is in use.
+/// One side of a copy. Apart from an index list, at most one kind of member after `elements` is in
+/// use.
 struct operand {
   layout elements;
 
@@ -64,6 +66,9 @@ struct operand {
 
   /// A source in a file: `elements` gives only the extents and strides.
   const stored_form* stored = nullptr;
+
+  /// In a compressed array: `elements` gives only the extents and strides.
+  const compressed_position* compressed = nullptr;
 };
 
 /// Keeps what an `operand` borrows. Each type that `copy` takes specialises it, with an

@@ -405,6 +405,18 @@ class cuda_backend final : public backend {
     }
   }
 
+  void encode(const tile_encoding& job, cudaStream_t stream) override {
+    launch_encode(job, stream);
+  }
+
+  void decode(std::span<const tile_decoding> jobs, cudaStream_t stream) override {
+    launch_decode(jobs, stream);
+  }
+
+  void copy_log(std::span<const log_copy> jobs, side log_side, cudaStream_t stream) override {
+    launch_log_copy(jobs, log_side, stream);
+  }
+
   cudaArray_t create_array(const cudaChannelFormatDesc& format, cudaExtent extent,
                            bool for_surfaces) override {
     const relaxed_capture relaxed;

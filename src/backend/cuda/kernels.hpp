@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/arithmetic.hpp"
+#include "backend/coding.hpp"
 #include "plan/loop_nest.hpp"
 
 #include <cuda_runtime_api.h>
@@ -12,6 +13,9 @@ namespace ferry::detail {
 // These implement the kernel calls of `backend`.
 void launch_strided_copy(const piece& part, cudaStream_t stream);
 void launch_segment_copy(std::span<const piece> segments, cudaStream_t stream);
+void launch_encode(const tile_encoding& job, cudaStream_t stream);
+void launch_decode(std::span<const tile_decoding> jobs, cudaStream_t stream);
+void launch_log_copy(std::span<const log_copy> jobs, side log_side, cudaStream_t stream);
 void launch_fill(std::byte* dst, const loop_nest& loops, std::span<const std::byte> value,
                  cudaStream_t stream);
 void launch_add(const addition& sum, cudaStream_t stream);

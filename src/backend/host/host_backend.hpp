@@ -70,6 +70,10 @@ class host_backend final : public backend {
   void add(const addition& sum, cudaStream_t stream) override;
   void matmul(const matrix_product& product, cudaStream_t stream) override;
 
+  void encode(const tile_encoding& job, cudaStream_t stream) override;
+  void decode(std::span<const tile_decoding> jobs, cudaStream_t stream) override;
+  void copy_log(std::span<const log_copy> jobs, side log_side, cudaStream_t stream) override;
+
   cudaArray_t create_array(const cudaChannelFormatDesc& format, cudaExtent extent,
                            bool for_surfaces) override;
   void destroy_array(cudaArray_t array) override;

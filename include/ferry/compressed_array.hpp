@@ -1,0 +1,256 @@
+#pragma once
+
+#include <ferry/detail/buffer.hpp>
+#include <ferry/detail/config.hpp>
+#include <ferry/detail/operand.hpp>
+#include <ferry/dims.hpp>
+#include <ferry/dtype.hpp>
+#include <ferry/indexed.hpp>
+#include <ferry/view.hpp>
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <ranges>
+#include <type_traits>
+#include <utility>
+
+namespace ferry {
+namespace detail {
+
+class compressed_store;
+
+/// A byte of a compressed array's original contents.
+struct compressed_position {
+  std::shared_ptr<compressed_store> store = nullptr;
+  /// The whole array's original size, and the type that decides how it is coded.
+  std::size_t array_bytes = 0;
+  dtype type = dtype::uint8;
+  std::size_t offset = 0;
+};
+
+/// The start of a new array.
+[[nodiscard]] FERRY_API compressed_position make_compressed(std::size_t bytes, dtype type);
+[[nodiscard]] FERRY_API std::size_t stored_bytes_of(const compressed_store* store);
+
+template <class T>
+constexpr dtype coded_type() {
+  if constexpr (std::same_as<T, float> || std::same_as<T, std::complex<float>> ||
+                std::same_as<T, __half> || std::same_as<T, __nv_bfloat16> ||
+                std::same_as<T, __nv_fp8_e4m3> || std::same_as<T, __nv_fp8_e5m2>) {
+    return dtype_of<T>;
+  } else {
+    return dtype::uint8;
+  }
+}
+
+}  // namespace detail
+
+/// Elements of a `compressed_array`, as a source for `copy`, which reads only the tiles that hold
+/// them. It slices as a `view` does, and keeps the array alive.
+template <class T, int Rank>
+class compressed_view {
+ public:
+  using value_type = T;
+  static constexpr int rank = Rank;
+
+  /// A view of no elements.
+  compressed_view() = default;
+
+  /// For `compressed_array`.
+  compressed_view(detail::compressed_position start, const dims<Rank>& extents,
+                  const dims<Rank>& strides) noexcept
+      : start_(std::move(start)), positions_(&origin, extents, strides) {}
+
+  /// The length of each axis.
+  [[nodiscard]] const dims<Rank>& extents() const noexcept { return positions_.extents(); }
+  /// The length of one axis.
+  [[nodiscard]] std::ptrdiff_t extent(int axis) const noexcept { return positions_.extent(axis); }
+  /// The number of elements.
+  [[nodiscard]] std::size_t size() const noexcept { return positions_.size(); }
+
+  /// Every `step`th position of `axis`, from `begin` up to `end`.
+  ///
+  /// @throws invalid_argument if they are out of range.
+  [[nodiscard]] compressed_view slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
+                                      std::ptrdiff_t step = 1) const {
+    return part(positions_.slice(axis, begin, end, step));
+  }
+
+  /// One position of `axis`, which is dropped.
+  ///
+  /// @throws invalid_argument if it is out of range.
+  [[nodiscard]] auto select(int axis, std::ptrdiff_t index) const
+    requires(Rank > 0)
+  {
+    return part(positions_.select(axis, index));
+  }
+
+  /// For `copy`.
+  [[nodiscard]] detail::operand as_operand() const noexcept {
+    detail::operand side{.elements = detail::layout_of(positions_), .compressed = &start_};
+    side.elements.element_bytes = sizeof(T);
+    return side;
+  }
+
+ private:
+  template <int PartRank>
+  [[nodiscard]] compressed_view<T, PartRank> part(
+      const view<const std::byte, PartRank>& chosen) const {
+    detail::compressed_position start = start_;
+    start.offset += static_cast<std::size_t>(chosen.data() - positions_.data());
+    return {std::move(start), chosen.extents(), chosen.strides()};
+  }
+
+  /// A view over this byte does the arithmetic of slicing. Nothing is ever read through it.
+  static constexpr std::byte origin{};
+
+  detail::compressed_position start_;
+  view<const std::byte, Rank> positions_;
+};
+
+/// Host memory that holds its elements compressed, without loss. Move-only.
+///
+/// Only `copy` can reach the elements. The GPU codes them, so they cross the link faster than
+/// pinned memory does, with no work for the CPU. bf16 shrinks by a third, and fp16, fp32 and fp8 by
+/// a sixth. Other types, and values that do not shrink, are stored as they are.
+///
+/// A copy into the array replaces all its contents, and a copy from it reads those of the last copy
+/// into it that was called, on whichever stream. It takes no memory until it is written, and may be
+/// destroyed while copies are in flight. Once a graph has captured a copy from it, it must outlive
+/// that graph's launches, and cannot be written again.
+template <class T, int Rank = 1>
+class compressed_array {
+  static_assert(std::is_trivially_copyable_v<T> && !std::is_const_v<T>,
+                "an array owns elements that can be copied and written as bytes");
+
+ public:
+  using value_type = T;
+  static constexpr int rank = Rank;
+
+  /// An array of no elements.
+  compressed_array() = default;
+
+  /// Takes the length of each axis.
+  ///
+  /// @throws invalid_argument if one is negative, or their product overflows.
+  template <std::integral... Extents>
+    requires(sizeof...(Extents) == Rank && Rank > 0)
+  explicit compressed_array(Extents... extents) : compressed_array(dims<Rank>(extents...)) {}
+
+  /// The same, with the extents in one piece: `compressed_array(other.extents())`.
+  explicit compressed_array(const dims<Rank>& extents)
+      : all_(detail::make_compressed(detail::bytes_of({extents.data(), Rank}, sizeof(T)),
+                                     detail::coded_type<T>()),
+             extents, view<const T, Rank>(nullptr, extents).strides()) {}
+
+  compressed_array(compressed_array&& other) noexcept : all_(std::exchange(other.all_, {})) {}
+  compressed_array& operator=(compressed_array&& other) noexcept {
+    all_ = std::exchange(other.all_, {});
+    return *this;
+  }
+  ~compressed_array() = default;
+
+  /// The length of each axis.
+  [[nodiscard]] const dims<Rank>& extents() const noexcept { return all_.extents(); }
+  /// The length of one axis.
+  [[nodiscard]] std::ptrdiff_t extent(int axis) const noexcept { return all_.extent(axis); }
+  /// The number of elements.
+  [[nodiscard]] std::size_t size() const noexcept { return all_.size(); }
+  /// Whether it has no elements.
+  [[nodiscard]] bool empty() const noexcept { return size() == 0; }
+  /// The bytes in the original elements.
+  [[nodiscard]] std::size_t size_bytes() const noexcept { return size() * sizeof(T); }
+
+  /// The host memory that it takes, which is 0 until it is written. This waits for a `copy_async`
+  /// that is writing it.
+  [[nodiscard]] std::size_t stored_bytes() const {
+    return detail::stored_bytes_of(all_.as_operand().compressed->store.get());
+  }
+
+  /// As for `compressed_view`.
+  [[nodiscard]] compressed_view<T, Rank> slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
+                                               std::ptrdiff_t step = 1) const {
+    return all_.slice(axis, begin, end, step);
+  }
+
+  /// As for `compressed_view`.
+  [[nodiscard]] auto select(int axis, std::ptrdiff_t index) const
+    requires(Rank > 0)
+  {
+    return all_.select(axis, index);
+  }
+
+  /// All its elements, as a source.
+  operator const compressed_view<T, Rank>&() const noexcept { return all_; }
+
+ private:
+  compressed_view<T, Rank> all_;
+};
+
+namespace detail {
+
+template <class T>
+inline constexpr bool is_compressed_view = false;
+template <class T, int Rank>
+inline constexpr bool is_compressed_view<compressed_view<T, Rank>> = true;
+
+template <class T>
+inline constexpr bool is_compressed_array = false;
+template <class T, int Rank>
+inline constexpr bool is_compressed_array<compressed_array<T, Rank>> = true;
+
+template <class T>
+concept compressed =
+    is_compressed_view<std::remove_const_t<T>> || is_compressed_array<std::remove_const_t<T>>;
+
+template <compressed Source>
+struct operand_holder<Source> {
+  using value_type = typename Source::value_type;
+  /// Only a whole array can be written.
+  using element_type =
+      std::conditional_t<is_compressed_array<Source>, value_type, const value_type>;
+
+  explicit operand_holder(const compressed_view<value_type, Source::rank>& source)
+      : elements(&source) {}
+  [[nodiscard]] operand get() const noexcept { return elements->as_operand(); }
+
+  const compressed_view<value_type, Source::rank>* elements;
+};
+
+template <class T, int Rank>
+struct compressed_selection {
+  compressed_view<T, Rank> elements;
+  std::vector<std::int64_t> positions;
+};
+
+template <class T, int Rank>
+struct operand_holder<const compressed_selection<T, Rank>> {
+  using element_type = const T;
+
+  explicit operand_holder(const compressed_selection<T, Rank>& source) : chosen(&source) {}
+
+  [[nodiscard]] operand get() const noexcept {
+    operand side = chosen->elements.as_operand();
+    side.is_indexed = true;
+    side.positions = chosen->positions;
+    return side;
+  }
+
+  const compressed_selection<T, Rank>* chosen;
+};
+
+}  // namespace detail
+
+/// The listed positions of the first axis of a compressed array or view, as a source for `copy`.
+template <detail::compressed Source,
+          std::ranges::forward_range Positions = std::initializer_list<std::int64_t>>
+  requires(Source::rank > 0 && std::integral<std::ranges::range_value_t<Positions>>)
+[[nodiscard]] auto indexed(const Source& source, const Positions& positions) {
+  return detail::compressed_selection<typename Source::value_type, Source::rank>{
+      source, detail::as_positions(positions)};
+}
+
+}  // namespace ferry

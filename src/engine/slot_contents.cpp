@@ -1,0 +1,77 @@
+#include "engine/slot_contents.hpp"
+
+namespace ferry::detail {
+
+slot_contents::slot_contents(const coded_chunk& chunk, std::span<const compressed_source> sources)
+    : chunk_(&chunk), sources_(sources) {
+  for (const array_range& range : chunk.ranges) {
+    const compressed_source& source = sources[range.array];
+    const std::size_t first = source.contents->first_tile + range.first_tile();
+    const std::size_t end = source.contents->first_tile + range.end_tile();
+    if (fetches_.empty() || fetches_.back().log != source.contents->log.get() ||
+        fetches_.back().being_written != source.being_written ||
+        first < fetches_.back().first_tile || first > fetches_.back().end_tile) {
+      fetches_.push_back({source.contents->log.get(), source.being_written, first, end, 0});
+    }
+    fetches_.back().end_tile = std::max(fetches_.back().end_tile, end);
+    fetches_.back().largest_size += (end - first) * range.format.tile_bytes();
+    fetch_of_range_.push_back(fetches_.size() - 1);
+  }
+  for (fetch& each : fetches_) {
+    place(each);
+  }
+}
+
+void slot_contents::place(fetch& tiles) {
+  const auto add = [this](const void* host, std::size_t bytes) {
+    parts_.push_back({static_cast<const std::byte*>(host), bytes_, bytes});
+    bytes_ += bytes;
+  };
+  const std::uint64_t* offsets = tiles.log->offsets();
+  tiles.offsets = bytes_;
+  add(offsets + tiles.first_tile,
+      padded((tiles.end_tile - tiles.first_tile + 1) * sizeof(std::uint64_t)));
+  tiles.stored = bytes_;
+  if (tiles.being_written) {
+    bytes_ += tiles.largest_size;
+    return;
+  }
+  tiles.log->for_each_block(offsets[tiles.first_tile], offsets[tiles.end_tile],
+                            [&](const auto& block) { add(block.data, block.bytes); });
+}
+
+std::vector<log_copy> slot_contents::kernel_copies(std::byte* slot) const {
+  std::vector<log_copy> jobs;
+  for (const fetch& each : fetches_) {
+    if (each.being_written) {
+      jobs.push_back(each.log->kernel_copy(reinterpret_cast<std::uint64_t*>(slot + each.offsets),
+                                           each.end_tile - each.first_tile, slot + each.stored));
+    }
+  }
+  return jobs;
+}
+
+std::vector<tile_decoding> slot_contents::decodings(const std::byte* slot,
+                                                    std::byte* packed) const {
+  const auto narrow = [](std::size_t value) { return static_cast<std::uint32_t>(value); };
+  std::vector<tile_decoding> jobs;
+  jobs.reserve(chunk_->ranges.size());
+  for (const array_range& range : chunk_->ranges) {
+    const compressed_source& source = sources_[range.array];
+    const fetch& tiles = fetches_[fetch_of_range_[jobs.size()]];
+    const std::size_t origin = range.first_tile() * range.format.tile_bytes();
+    const std::size_t tiles_end = range.end_tile() * range.format.tile_bytes();
+    jobs.push_back(
+        {.stored = slot + tiles.stored,
+         .offsets = reinterpret_cast<const std::uint64_t*>(slot + tiles.offsets),
+         .dst = range.memory != nullptr ? range.memory : packed + range.packed_offset,
+         .first_tile = narrow(source.contents->first_tile + range.first_tile() - tiles.first_tile),
+         .begin = narrow(range.begin - origin),
+         .end = narrow(range.end - origin),
+         .values_end = narrow(std::min(source.bytes, tiles_end) - origin),
+         .format = range.format});
+  }
+  return jobs;
+}
+
+}  // namespace ferry::detail

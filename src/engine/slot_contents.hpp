@@ -1,0 +1,60 @@
+#pragma once
+
+#include "engine/compressed_source.hpp"
+#include "plan/coded_chunks.hpp"
+
+namespace ferry::detail {
+
+/// Lays out the stored tiles that one chunk of an upload needs in a slot of device memory.
+///
+/// Neighbouring tiles of one log are fetched together, even if they belong to different arrays.
+/// Each such *fetch* has its offsets in the slot, and then its tiles.
+class slot_contents {
+ public:
+  /// Contiguous host memory, and its place in the slot.
+  struct part {
+    const std::byte* host;
+    std::size_t slot_offset;
+    std::size_t bytes;
+  };
+
+  /// It borrows both arguments.
+  slot_contents(const coded_chunk& chunk, std::span<const compressed_source> sources);
+
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+
+  /// They fill the slot in order, apart from the tiles of logs that are being written.
+  [[nodiscard]] std::span<const part> parts() const noexcept { return parts_; }
+
+  /// The copies of those tiles, to be run after the parts have arrived.
+  [[nodiscard]] std::vector<log_copy> kernel_copies(std::byte* slot) const;
+
+  /// A range without memory of its own is decoded to its place at `packed`.
+  [[nodiscard]] std::vector<tile_decoding> decodings(const std::byte* slot,
+                                                     std::byte* packed) const;
+
+ private:
+  struct fetch {
+    const tile_log* log;
+    bool being_written;
+    std::size_t first_tile;
+    std::size_t end_tile;
+    /// What its tiles would take if none had shrunk.
+    std::size_t largest_size;
+    /// Places in the slot.
+    std::size_t offsets = 0;
+    std::size_t stored = 0;
+  };
+
+  void place(fetch& tiles);
+
+  const coded_chunk* chunk_;
+  std::span<const compressed_source> sources_;
+  std::vector<fetch> fetches_;
+  /// For each range of the chunk.
+  std::vector<std::size_t> fetch_of_range_;
+  std::vector<part> parts_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,171 @@
+#include "memory/compressed_pool.hpp"
+
+#include "memory/pinned_cache.hpp"
+#include "memory/staging_ring.hpp"
+
+#include <ferry/error.hpp>
+
+#include <algorithm>
+
+namespace ferry::detail {
+namespace {
+
+// With only two sizes, the cache of pinned blocks nearly always has a slab that fits.
+constexpr std::size_t small_slab = huge_page_bytes;
+constexpr std::size_t large_slab = 32 * mib;
+
+/// Arrays past the budget are staged, so compressed ones leave room for the current device's ring.
+bool budget_allows(std::size_t bytes) {
+  const std::size_t rings = staging_window::ring_bytes();
+  const std::size_t kept =
+      pinned_reservation::taken() + bytes + (rings == 0 ? staging_window::bytes_of_one_ring() : 0);
+  return kept <= pinned_reservation::limit() + pinned_cache::get().cached_bytes();
+}
+
+std::unique_ptr<pinned_block> pin_slab(std::size_t bytes, backend& gpu) {
+  // Memory that CUDA allocates would vanish in a reset, where registered memory keeps its bytes.
+  if (!gpu.properties(gpu.current_device()).registers_host_memory || !budget_allows(bytes)) {
+    return nullptr;
+  }
+  try {
+    std::unique_ptr<pinned_block> made = pinned_cache::get().take(bytes, pin_flags::portable);
+    // On some systems the GPU knows registered memory by another address.
+    if (gpu.locate(made->data()).device_address == made->data()) {
+      return made;
+    }
+    pinned_cache::get().give_back_idle(std::move(made));
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch): a sticky error returns at the next call
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+compressed_pool& compressed_pool::get() {
+  static auto* const pool = new compressed_pool();
+  return *pool;
+}
+
+compressed_pool::block compressed_pool::take(std::size_t bytes, std::size_t at_least) {
+  std::optional<block> found = take_pinned(bytes, at_least);
+  found = found ? found : reuse(no_device, bytes, at_least);
+  return found ? *found
+               : take_from_new({nullptr, page_mapping(next_slab_size(bytes, at_least))}, bytes);
+}
+
+std::optional<compressed_pool::block> compressed_pool::take_pinned(std::size_t bytes,
+                                                                   std::size_t at_least) {
+  backend& gpu = active_backend();
+  if (const std::optional<block> found = reuse(gpu.current_device(), bytes, at_least)) {
+    return found;
+  }
+  const std::size_t wanted = next_slab_size(bytes, at_least);
+  std::unique_ptr<pinned_block> made = pin_slab(wanted, gpu);
+  if (const std::size_t least = round_up(at_least, small_slab); !made && least < wanted) {
+    made = pin_slab(least, gpu);
+  }
+  return made ? std::optional(take_from_new({std::move(made), {}}, bytes)) : std::nullopt;
+}
+
+void compressed_pool::give_back(std::byte* data, std::size_t bytes) noexcept {
+  if (bytes == 0 || cuda_unavailable()) {
+    return;
+  }
+  slab_table::node_type emptied;
+  ignore_errors([&] {
+    const std::scoped_lock lock(mutex_);
+    const auto home = slab_at(data);
+    const slab& owner = home->second;
+    if (const auto after = free_.find(data + bytes);
+        after != free_.end() && after->first != owner.data() + owner.size()) {
+      bytes += after->second;
+      mark_used(owner.device(), after->first, after->second);
+    }
+    if (const auto after = free_.lower_bound(data);
+        after != free_.begin() && data != owner.data()) {
+      if (const auto [start, size] = *std::prev(after); start + size == data) {
+        mark_used(owner.device(), start, size);
+        data = start;
+        bytes += size;
+      }
+    }
+    if (bytes < owner.size()) {
+      mark_free(owner.device(), data, bytes);
+    } else {
+      slab_bytes_ -= bytes;
+      emptied = slabs_.extract(home);
+    }
+  });
+  if (emptied && emptied.mapped().pinned) {
+    pinned_cache::get().give_back_idle(std::move(emptied.mapped().pinned));
+  }
+}
+
+std::size_t compressed_pool::unused_pinned_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return unused_pinned_;
+}
+
+std::size_t compressed_pool::next_slab_size(std::size_t bytes, std::size_t at_least) const {
+  const std::scoped_lock lock(mutex_);
+  const std::size_t usual = slab_bytes_ + bytes <= large_slab / 2 ? small_slab : large_slab;
+  return std::max(usual, round_up(at_least, small_slab));
+}
+
+std::optional<compressed_pool::block> compressed_pool::reuse(int device, std::size_t bytes,
+                                                             std::size_t at_least) {
+  const std::scoped_lock lock(mutex_);
+  // The smallest range that has room, or else the largest.
+  auto best = free_by_size_.lower_bound({device, bytes, nullptr});
+  if ((best == free_by_size_.end() || std::get<int>(*best) != device) &&
+      best != free_by_size_.begin()) {
+    --best;
+  }
+  if (best == free_by_size_.end()) {
+    return std::nullopt;
+  }
+  const auto [owner, available, data] = *best;
+  if (owner != device || available < at_least) {
+    return std::nullopt;
+  }
+  const block taken = cut(data, available, bytes);
+  mark_used(device, data, available);
+  return taken;
+}
+
+compressed_pool::block compressed_pool::take_from_new(slab made, std::size_t bytes) {
+  std::byte* data = made.data();
+  const std::size_t size = made.size();
+  const std::scoped_lock lock(mutex_);
+  slabs_.emplace(data, std::move(made));
+  slab_bytes_ += size;
+  return cut(data, size, bytes);
+}
+
+compressed_pool::slab_table::iterator compressed_pool::slab_at(std::byte* data) {
+  return std::prev(slabs_.upper_bound(data));
+}
+
+compressed_pool::block compressed_pool::cut(std::byte* data, std::size_t available,
+                                            std::size_t bytes) {
+  const slab& owner = slab_at(data)->second;
+  if (available > bytes) {
+    mark_free(owner.device(), data + bytes, available - bytes);
+  }
+  return {data, std::min(available, bytes),
+          owner.pinned ? std::optional(owner.pinned->home()) : std::nullopt};
+}
+
+void compressed_pool::mark_free(int device, std::byte* data, std::size_t bytes) {
+  free_.emplace(data, bytes);
+  free_by_size_.emplace(device, bytes, data);
+  unused_pinned_ += device == no_device ? 0 : bytes;
+}
+
+void compressed_pool::mark_used(int device, std::byte* data, std::size_t bytes) noexcept {
+  free_.erase(data);
+  free_by_size_.erase({device, bytes, data});
+  unused_pinned_ -= device == no_device ? 0 : bytes;
+}
+
+}  // namespace ferry::detail

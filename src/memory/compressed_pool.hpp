@@ -1,0 +1,76 @@
+#pragma once
+
+#include "memory/pinned_block.hpp"
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <tuple>
+
+namespace ferry::detail {
+
+/// The host memory of compressed arrays.
+///
+/// Their sizes are known only once they are written, so the pool cuts blocks from large *slabs*,
+/// and takes back any part of a block. An empty pinned slab goes back to the cache of pinned
+/// blocks.
+class compressed_pool {
+ public:
+  struct block {
+    std::byte* data;
+    std::size_t bytes;
+    /// The context that has pinned it, if kernels may use its address.
+    std::optional<context> pinned_by;
+  };
+
+  [[nodiscard]] static compressed_pool& get();
+
+  /// From `at_least` up to `bytes`, which must both be multiples of 16, and as is the address. It
+  /// is pinned for the current device while the budget lasts, and is then pageable.
+  ///
+  /// @throws out_of_memory
+  [[nodiscard]] block take(std::size_t bytes, std::size_t at_least);
+
+  /// The same, but nothing past the budget.
+  [[nodiscard]] std::optional<block> take_pinned(std::size_t bytes, std::size_t at_least);
+
+  /// Takes back a part of one block. Nothing may be using it.
+  void give_back(std::byte* data, std::size_t bytes) noexcept;
+
+  [[nodiscard]] std::size_t unused_pinned_bytes() const;
+
+ private:
+  struct slab {
+    std::unique_ptr<pinned_block> pinned;
+    page_mapping pageable;
+
+    [[nodiscard]] std::byte* data() const { return pinned ? pinned->data() : pageable.data(); }
+    [[nodiscard]] std::size_t size() const { return pinned ? pinned->size() : pageable.size(); }
+    [[nodiscard]] int device() const { return pinned ? pinned->home().device() : no_device; }
+  };
+  using slab_table = std::map<std::byte*, slab>;
+
+  static constexpr int no_device = -1;
+
+  [[nodiscard]] std::size_t next_slab_size(std::size_t bytes, std::size_t at_least) const;
+  [[nodiscard]] std::optional<block> reuse(int device, std::size_t bytes, std::size_t at_least);
+  [[nodiscard]] block take_from_new(slab made, std::size_t bytes);
+
+  // These need the mutex.
+  [[nodiscard]] slab_table::iterator slab_at(std::byte* data);
+  [[nodiscard]] block cut(std::byte* data, std::size_t available, std::size_t bytes);
+  void mark_free(int device, std::byte* data, std::size_t bytes);
+  void mark_used(int device, std::byte* data, std::size_t bytes) noexcept;
+
+  mutable std::mutex mutex_;
+  slab_table slabs_;
+  std::size_t slab_bytes_ = 0;
+  /// The free ranges, by their address, and again by their device and size.
+  std::map<std::byte*, std::size_t> free_;
+  std::set<std::tuple<int, std::size_t, std::byte*>> free_by_size_;
+  std::size_t unused_pinned_ = 0;
+};
+
+}  // namespace ferry::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "memory/tile_log.hpp"
+
+#include <ferry/compressed_array.hpp>
+
+namespace ferry::detail {
+
+/// What one copy has written to one compressed array. It never changes, and each copy that reads or
+/// writes it shares it until that copy has ended.
+struct compressed_contents {
+  compressed_contents(std::shared_ptr<tile_log> log, std::size_t first_tile, std::size_t tiles)
+      : log(std::move(log)), first_tile(first_tile), tiles(tiles) {}
+  compressed_contents(const compressed_contents&) = delete;
+  compressed_contents& operator=(const compressed_contents&) = delete;
+  ~compressed_contents() { log->release(first_tile, first_tile + tiles); }
+
+  /// Those of its own tiles, and of their end.
+  [[nodiscard]] const std::uint64_t* offsets() const noexcept {
+    return log->offsets() + first_tile;
+  }
+
+  std::shared_ptr<tile_log> log;
+  std::size_t first_tile;
+  std::size_t tiles;
+};
+
+/// What a compressed array, its views and the batches that name it have in common.
+class compressed_store {
+ public:
+  /// Null until it is written.
+  [[nodiscard]] std::shared_ptr<const compressed_contents> contents() const;
+  void replace(std::shared_ptr<const compressed_contents> contents) noexcept;
+
+  /// Whether a graph holds the addresses of its contents.
+  std::atomic<bool> captured = false;
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<const compressed_contents> contents_;
+};
+
+}  // namespace ferry::detail

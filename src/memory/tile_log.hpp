@@ -1,0 +1,95 @@
+#pragma once
+
+#include "backend/coding.hpp"
+#include "backend/handles.hpp"
+#include "memory/compressed_pool.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+namespace ferry::detail {
+
+/// The tiles that one step of a copy writes, back to back in blocks of the `compressed_pool`.
+///
+/// All the arrays of a batch share a log, so that its writer needs only one spare end. Once the log
+/// is complete that end goes back to the pool, and later each array's tiles do.
+class tile_log {
+ public:
+  /// @throws out_of_memory
+  explicit tile_log(std::size_t tiles);
+  tile_log(const tile_log&) = delete;
+  tile_log& operator=(const tile_log&) = delete;
+  ~tile_log();
+
+  // These are for the writer, before anyone else knows of the log.
+
+  /// Makes room for `bytes` in all.
+  ///
+  /// @throws out_of_memory
+  void grow(std::uint64_t bytes);
+
+  /// The same for a kernel that writes the log. False if any of it cannot be pinned. It can grow no
+  /// more afterwards.
+  [[nodiscard]] bool reserve_for_kernel(std::uint64_t bytes);
+
+  /// The log is complete once `end` has passed.
+  void complete_after(std::shared_ptr<owned_event> end) noexcept { writing_ = std::move(end); }
+  void complete() noexcept;
+
+  // Any thread may use the rest.
+
+  /// The end of the copy that is writing the log, or null if that has passed.
+  ///
+  /// @throws error if that copy has failed.
+  [[nodiscard]] std::shared_ptr<owned_event> unfinished_write();
+  void wait_until_complete();
+
+  /// The table has a spare entry, so that any part of it can be copied in units of 16 bytes.
+  [[nodiscard]] std::uint64_t* offsets() const noexcept {
+    return reinterpret_cast<std::uint64_t*>(table_.data);
+  }
+  [[nodiscard]] const std::optional<context>& table_pinned_by() const noexcept {
+    return table_.pinned_by;
+  }
+
+  /// Calls `visit(const compressed_pool::block&)` with the memory from `begin` up to `end`.
+  template <class Visit>
+  void for_each_block(std::uint64_t begin, std::uint64_t end, Visit&& visit) const {
+    for (std::size_t index = find_extent(extents_.data(), pinned_by_.size(), begin); begin < end;
+         ++index) {
+      const std::uint64_t stop = std::min(end, extents_[index + 1].start);
+      visit(compressed_pool::block{extents_[index].data + (begin - extents_[index].start),
+                                   stop - begin, pinned_by_[index]});
+      begin = stop;
+    }
+  }
+
+  /// A kernel's copy of the tiles that `offsets` names, for a log from `reserve_for_kernel`.
+  [[nodiscard]] log_copy kernel_copy(const std::uint64_t* offsets, std::size_t tiles,
+                                     std::byte* stored) const noexcept;
+
+  /// Gives back the tiles of one array.
+  void release(std::size_t first_tile, std::size_t end_tile) noexcept;
+
+ private:
+  void append(const compressed_pool::block& taken);
+  void give_back(std::uint64_t begin, std::uint64_t end) const noexcept;
+  [[nodiscard]] std::uint64_t capacity() const noexcept { return extents_.back().start; }
+
+  std::size_t tiles_;
+  /// With one more entry for the end.
+  std::vector<log_extent> extents_{{0, nullptr}};
+  std::vector<std::optional<context>> pinned_by_;
+  compressed_pool::block table_;
+  /// A copy of `extents_` that kernels can read.
+  compressed_pool::block pinned_extents_{};
+
+  std::mutex mutex_;
+  bool is_complete_ = false;
+  std::shared_ptr<owned_event> writing_;
+  /// The tiles of the arrays that were released before their offsets were known.
+  std::vector<std::pair<std::size_t, std::size_t>> released_early_;
+};
+
+}  // namespace ferry::detail

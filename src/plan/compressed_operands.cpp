@@ -1,0 +1,74 @@
+#include "plan/compressed_operands.hpp"
+
+#include "plan/owned_layout.hpp"
+
+#include <ferry/error.hpp>
+
+#include <fmt/format.h>
+
+namespace ferry::detail {
+namespace {
+
+bool is_whole_array(const operand& given) {
+  const owned_layout elements(given.elements);
+  const owned_layout dense = elements.dense_at(nullptr);
+  for (std::size_t axis = 0; axis < elements.extents.size(); ++axis) {
+    if (elements.extents[axis] > 1 && elements.strides[axis] != dense.strides[axis]) {
+      return false;
+    }
+  }
+  return !given.is_indexed &&
+         static_cast<std::size_t>(elements.bytes()) == given.compressed->array_bytes;
+}
+
+}  // namespace
+
+void compressed_operands::require_usable(const per_side<operand>& given, const loop_nest& loops,
+                                         bool source_in_file) const {
+  const compressed_position* read = given.src.compressed;
+  const compressed_position* written = given.dst.compressed;
+  if ((read != nullptr && read->store == nullptr) ||
+      (written != nullptr && written->store == nullptr)) {
+    throw invalid_argument(
+        "ferry::copy: a compressed array was made without extents, or was moved from");
+  }
+  constexpr std::size_t most_arrays = std::size_t{1} << (63 - array_offset_bits);
+  if (uses_.size() >= most_arrays) {
+    throw invalid_argument(fmt::format(
+        "ferry::copy: a batch holds up to {} compressed arrays; make several", most_arrays));
+  }
+  const auto known = read == nullptr ? numbers_.end() : numbers_.find(read->store.get());
+  if ((known != numbers_.end() && uses_[known->second].which == side::dst) ||
+      (written != nullptr && (numbers_.contains(written->store.get()) ||
+                              (read != nullptr && read->store == written->store)))) {
+    throw invalid_argument(
+        "ferry::copy: a compressed array is written, and is also read or written again in the same "
+        "call; use two calls");
+  }
+  if (written == nullptr) {
+    return;
+  }
+  if (!is_whole_array(given.dst)) {
+    throw invalid_argument(
+        "ferry::copy: a copy into a compressed array replaces all of it, so it cannot write a "
+        "slice or chosen rows; keep each part that changes in a compressed array of its own");
+  }
+  // The encoder takes the values in turn, and such a source would have to seek for each one.
+  if ((read != nullptr || source_in_file) &&
+      ordered_by(loops, side::src).loops != ordered_by(loops, side::dst).loops) {
+    throw invalid_argument(
+        "ferry::copy: this source is transposed or reversed in its file or compressed array, and "
+        "cannot be compressed from there; copy it to memory first");
+  }
+}
+
+position compressed_operands::add(const compressed_position& array, side which) {
+  auto known = numbers_.find(array.store.get());
+  if (known == numbers_.end()) {
+    uses_.push_back({{array.store, array.array_bytes, array.type}, which});
+    known = numbers_.emplace(array.store.get(), uses_.size() - 1).first;
+  }
+  return position{known->second} << array_offset_bits;
+}
+
+}  // namespace ferry::detail

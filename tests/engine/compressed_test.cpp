@@ -1,0 +1,518 @@
+#include "codec/cpu_codec.hpp"
+#include "memory/compressed_store.hpp"
+#include "memory/pinned_cache.hpp"
+#include "support/process.hpp"
+#include "support/support.hpp"
+
+#include <ferry/ferry.hpp>
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <thread>
+
+namespace ferry::test {
+namespace {
+
+using detail::compressed_position;
+using detail::operand;
+using floats = std::vector<float>;
+
+struct float_type {
+  dtype type;
+  int exponent_bits;
+  /// A little below the best ratio for normally distributed values.
+  double ratio;
+};
+
+constexpr std::array float_types{
+    float_type{dtype::bfloat16, 8, 1.47},    float_type{dtype::float16, 5, 1.15},
+    float_type{dtype::float32, 8, 1.18},     float_type{dtype::float8_e4m3fn, 4, 1.17},
+    float_type{dtype::float8_e5m2, 5, 1.35}, float_type{dtype::int16, 0, 0.999}};
+
+floats normal_floats(std::size_t count, std::uint64_t seed = 1) {
+  std::mt19937_64 random(seed);
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  floats values(count);
+  // The sum of three is close enough to normal, and quicker to draw.
+  std::ranges::generate(values,
+                        [&] { return uniform(random) + uniform(random) + uniform(random); });
+  return values;
+}
+
+/// Truncates floats to a narrower type. Those below its range get the exponent 0.
+bytes as_type(const floats& values, const float_type& wanted) {
+  const std::size_t width = size_of(wanted.type);
+  const int exponent_bits = wanted.exponent_bits == 0 ? 8 : wanted.exponent_bits;
+  bytes narrow(values.size() * width);
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    const auto bits = std::bit_cast<std::uint32_t>(values[index]);
+    const int exponent = static_cast<int>(bits >> 23U & 255U) - 128 + (1 << (exponent_bits - 1));
+    const std::uint32_t all = (bits & 1U << 31U) |
+                              static_cast<std::uint32_t>(std::max(exponent, 0))
+                                  << (31 - exponent_bits) |
+                              bits << 9U >> (1 + exponent_bits);
+    const std::uint32_t top = all >> (32 - 8 * width);
+    std::memcpy(&narrow[index * width], &top, width);
+  }
+  return narrow;
+}
+
+/// A compressed array whose type is chosen at run time.
+class untyped_array {
+ public:
+  untyped_array(std::size_t size, dtype type) : start_(detail::make_compressed(size, type)) {}
+
+  void write(const std::byte* src) const {
+    move({.elements = at(src, size())}, {.elements = at(nullptr, size()), .compressed = &start_});
+  }
+
+  void read(std::size_t first, const std::ptrdiff_t& count, std::byte* dst) const {
+    compressed_position from = start_;
+    from.offset = first;
+    move({.elements = at(nullptr, count), .compressed = &from}, {.elements = at(dst, count)});
+  }
+
+  [[nodiscard]] bytes stored() const {
+    const auto contents = start_.store->contents();
+    bytes all;
+    contents->log->for_each_block(
+        contents->offsets()[0], contents->offsets()[contents->tiles],
+        [&](const auto& part) { all.insert(all.end(), part.data, part.data + part.bytes); });
+    return all;
+  }
+
+  [[nodiscard]] std::size_t stored_bytes() const { return stored_bytes_of(start_.store.get()); }
+
+ private:
+  [[nodiscard]] const std::ptrdiff_t& size() const { return size_; }
+  static detail::layout at(const std::byte* data, const std::ptrdiff_t& count) {
+    static constexpr std::ptrdiff_t stride = 1;
+    return {detail::erase_pointer(data), 1, {&count, 1}, {&stride, 1}};
+  }
+  static void move(const operand& src, const operand& dst) {
+    detail::copy(src, dst, cudaStreamLegacy, detail::completion::everything);
+  }
+
+  compressed_position start_;
+  std::ptrdiff_t size_ = static_cast<std::ptrdiff_t>(start_.array_bytes);
+};
+
+constexpr std::array coders{location{memory_kind::pageable}, location{memory_kind::device}};
+
+/// Encodes on the CPU and on the GPU, and decodes all of each result and a part of it on both.
+void expect_round_trips(const bytes& values, dtype type, std::mt19937_64& random) {
+  const std::ptrdiff_t size = std::ssize(values);
+  std::vector<bytes> results;
+  for (const location encoder : coders) {
+    const auto skew = static_cast<std::size_t>(between(random, 0, 1) * between(random, 0, 17));
+    bytes shifted(skew);
+    shifted.insert(shifted.end(), values.begin(), values.end());
+    const untyped_array parked(values.size(), type);
+    parked.write(block(encoder, shifted).data() + skew);
+    results.push_back(parked.stored());
+    EXPECT_LE(parked.stored_bytes(), values.size() + values.size() / 1000 + 32);
+    for (const location decoder : coders) {
+      for (const std::ptrdiff_t first : {std::ptrdiff_t{0}, between(random, 0, size - 1)}) {
+        const std::ptrdiff_t count = first == 0 ? size : between(random, 1, size - first);
+        const std::ptrdiff_t lead = 32 + between(random, 0, 1) * between(random, 0, 17);
+        bytes expected(static_cast<std::size_t>(lead + count + 32), std::byte{0xA5});
+        const block target(decoder, expected);
+        parked.read(static_cast<std::size_t>(first), count, target.data() + lead);
+        std::copy_n(values.begin() + first, count, expected.begin() + lead);
+        ASSERT_TRUE(same(target.contents(), expected))
+            << name_of(type) << ", " << count << " of " << size << " bytes from " << first << ", "
+            << encoder << " to " << decoder;
+      }
+    }
+  }
+  ASSERT_TRUE(same(results[0], results[1])) << name_of(type) << ", " << size << " bytes";
+}
+
+TEST(Codec, KeepsEveryPatternOf16Bits) {
+  std::mt19937_64 random(1);
+  for (const float_type& each : std::span(float_types).first(2)) {
+    // Among ordinary values the tiles still shrink, so the rare patterns go through the escape.
+    for (const std::size_t spacing : {1U, 4U}) {
+      bytes values = as_type(normal_floats(65536 * spacing), each);
+      for (std::uint32_t pattern = 0; pattern < 65536; ++pattern) {
+        const std::uint32_t scrambled = pattern * 40503;
+        std::memcpy(&values[2 * spacing * pattern], &scrambled, 2);
+      }
+      expect_round_trips(values, each.type, random);
+    }
+  }
+}
+
+TEST(Codec, KeepsAnyValuesOfAnySizeAndAlignment) {
+  const small_engine shrunk;
+  std::mt19937_64 random(2);
+  for (int round = 0; round < 90; ++round) {
+    const float_type kind = one_of(random, float_types);
+    const std::ptrdiff_t near = one_of(random, std::array{9, 100, 256, 8192, 3 * 8192, 40000});
+    floats values =
+        normal_floats(static_cast<std::size_t>(near + between(random, -8, 8)), random());
+    const int shape = round % 6;
+    for (float& value : values) {
+      value = shape == 0   ? 0
+              : shape == 1 ? values.front()
+              : shape == 2 ? std::max(value, 0.0F)
+              : shape == 3 ? std::ldexp(value, static_cast<int>(between(random, -5, 4)))
+                           : value;
+    }
+    bytes narrow = as_type(values, kind);
+    // Outliers of any pattern, infinities and NaNs among them, and then a stretch of noise.
+    const bytes noise = random_bytes(shape == 5 ? narrow.size() / 2 : narrow.size() / 50, random());
+    for (std::size_t index = 0; shape >= 4 && index < noise.size(); ++index) {
+      narrow[shape == 5 ? index : random() % narrow.size()] = noise[index];
+    }
+    expect_round_trips(narrow, kind.type, random);
+  }
+}
+
+TEST(Codec, ComesCloseToTheEntropyOfNormalValues) {
+  const floats values = normal_floats(1 << 16);
+  for (const float_type& each : float_types) {
+    const block source({memory_kind::device}, as_type(values, each));
+    const untyped_array parked(source.span().size(), each.type);
+    parked.write(source.data());
+    EXPECT_GT(
+        static_cast<double>(source.span().size()) / static_cast<double>(parked.stored_bytes()),
+        each.ratio)
+        << name_of(each.type);
+  }
+}
+
+constexpr int table_rows = 150;
+constexpr int table_columns = 700;
+
+/// A matrix of several chunks, on the host, on the GPU, and compressed.
+class Compressed : public testing::Test {
+ protected:
+  Compressed() {
+    copy(values, gpu);
+    copy(gpu, parked);
+  }
+
+  template <class Source>
+  static floats through_gpu(const Source& source, std::size_t count) {
+    device_array<float> there(count);
+    copy(source, there);
+    return peek_values(there.data(), count);
+  }
+
+  [[nodiscard]] floats rows_at(std::initializer_list<int> rows) const {
+    floats chosen;
+    for (const int row : rows) {
+      const auto first = values.begin() + row * table_columns;
+      chosen.insert(chosen.end(), first, first + table_columns);
+    }
+    return chosen;
+  }
+
+  small_engine shrunk;
+  floats values = normal_floats(std::size_t{table_rows} * table_columns);
+  device_array<float, 2> gpu{table_rows, table_columns};
+  compressed_array<float, 2> parked{table_rows, table_columns};
+  stream queue;
+};
+
+TEST_F(Compressed, TakesAndGivesAnyMemoryWithAnyStrides) {
+  for (const location where : all_locations()) {
+    for (const bool waits : {true, false}) {
+      const block memory(where, bytes(2 * sizeof(float) * values.size()));
+      const auto columns =
+          view<float, 2>(reinterpret_cast<float*>(memory.data()), {table_columns, 2 * table_rows})
+              .slice(1, 0, 2 * table_rows, 2)
+              .transposed();
+      compressed_array<float, 2> second(parked.extents());
+      if (waits) {
+        copy(parked, columns);
+        copy(columns, second);
+      } else {
+        const transfer there = copy_async(parked, columns, queue);
+        copy_async(columns, second, queue).wait();
+      }
+      const floats held = peek_values(columns.data(), 2 * values.size());
+      for (std::size_t index = 0; index < values.size(); ++index) {
+        const std::size_t at = index % table_columns * table_rows + index / table_columns;
+        ASSERT_EQ(held[2 * at], values[index]) << where;
+        ASSERT_EQ(held[2 * at + 1], 0) << where;
+      }
+      ASSERT_EQ(through_gpu(second, values.size()), values) << where;
+      ASSERT_EQ(second.stored_bytes(), parked.stored_bytes());
+    }
+  }
+}
+
+TEST_F(Compressed, GoesToAndFromImagesFilesRowTablesAndItsOwnKind) {
+  const scratch_folder folder;
+  save(folder / "values.npy", gpu);
+  cuda_array<float, 2> image(table_rows, table_columns);
+  std::vector<floats> rows(table_rows, floats(table_columns));
+  std::array<compressed_array<float, 2>, 4> next;
+  std::ranges::generate(next, [&] { return compressed_array<float, 2>(parked.extents()); });
+  copy(file(folder / "values.npy").as<float, 2>(), next[0]);
+  copy(next[0], image);
+  copy(image, next[1]);
+  copy(next[1], rows);
+  copy(rows, next[2]);
+  copy(next[2], next[3]);
+  EXPECT_EQ(through_gpu(next[3], values.size()), values);
+}
+
+TEST_F(Compressed, ReadsSlicesAndChosenRows) {
+  const auto expect = [&](const auto& source, const floats& expected) {
+    EXPECT_EQ(through_gpu(source, expected.size()), expected);
+    floats on_host(expected.size());
+    copy(source, on_host);
+    EXPECT_EQ(on_host, expected);
+  };
+  expect(parked.slice(0, 11, 14), rows_at({11, 12, 13}));
+  expect(parked.slice(0, 5, table_rows, 72), rows_at({5, 77, 149}));
+  expect(parked.select(0, 149), rows_at({149}));
+  expect(parked.slice(0, 0, 3).select(1, 9), {values[9], values[709], values[1409]});
+
+  const auto chosen = {149, 11, 12, 0, 11, 140};
+  device_array<float, 2> there(chosen.size(), table_columns);
+  copy(indexed(parked, chosen), there);
+  EXPECT_EQ(peek_values(there.data(), there.size()), rows_at(chosen));
+  copy(indexed(parked.slice(0, 100, 150), {1, 0}), indexed(there, {4, 1}));
+  EXPECT_EQ(peek_values(there.data(), there.size()), rows_at({149, 100, 12, 0, 101, 140}));
+  compressed_array<float, 2> gathered(there.extents());
+  copy(indexed(gpu, chosen), gathered);
+  expect(gathered, rows_at(chosen));
+}
+
+TEST_F(Compressed, ReadsOnlyTheTilesThatItNeeds) {
+  // Damage to every other tile must go unnoticed.
+  const compressed_view<float, 2> row_20 = parked.slice(0, 20, 21);
+  const auto contents = row_20.as_operand().compressed->store->contents();
+  const auto damage = [](const auto& part) { std::fill_n(part.data, part.bytes, std::byte{255}); };
+  contents->log->for_each_block(contents->offsets()[0], contents->offsets()[1], damage);
+  contents->log->for_each_block(contents->offsets()[2], contents->offsets()[contents->tiles],
+                                damage);
+  EXPECT_EQ(through_gpu(row_20, table_columns), rows_at({20}));
+}
+
+TEST_F(Compressed, MovesManyArraysAsOneBatch) {
+  for (const bool waits : {true, false}) {
+    std::vector<compressed_array<float>> rows;
+    device_array<float, 2> back(gpu.extents());
+    batch down;
+    batch up;
+    for (int row = 0; row < table_rows; ++row) {
+      rows.emplace_back(table_columns);
+      // Some are encoded on the CPU, and so lie apart from their neighbours.
+      const view<float, 2> all =
+          row % 50 == 7 ? view<float, 2>(values.data(), gpu.extents()) : view<float, 2>(gpu.view());
+      down.add(all.select(0, row), rows.back());
+      up.add(rows.back(), back.view().select(0, row));
+    }
+    const transfer written = waits ? (copy(down), transfer()) : copy_async(down, queue);
+    rows.resize(table_rows / 2);
+    copy_async(up, queue).wait();
+    EXPECT_EQ(peek_values(back.data(), back.size()), values);
+  }
+}
+
+TEST_F(Compressed, ChainsCopiesOnBusyStreamsWithoutHoldingTheCaller) {
+  compressed_array<float, 2> second(parked.extents());
+  device_array<float, 2> back(gpu.extents());
+  device_array<float, 2> part(3, table_columns);
+  floats on_host(values.size());
+  const stream other;
+  // The first launch of a kernel may wait for the whole GPU.
+  later_on_stream(queue);
+  const transfer warm = copy_async(gpu, second, queue);
+  copy_async(second, back, queue).wait();
+  copy_async(second, on_host, queue).wait();
+  fill(gpu, 0.0F);
+  fill(back, 0.0F);
+  std::ranges::fill(on_host, 0);
+
+  gate held(queue);
+  const std::array chain{copy_async(parked, gpu, queue), copy_async(gpu, second, queue),
+                         copy_async(second, back, other), copy_async(second, on_host, other),
+                         copy_async(indexed(second, {90, 3, 4}), part, other)};
+  EXPECT_TRUE(std::ranges::none_of(chain, &transfer::done));
+  // Copies in flight keep the contents that they read.
+  parked = {};
+  second = {};
+  held.open();
+  std::ranges::for_each(chain, &transfer::wait);
+  EXPECT_EQ(peek_values(back.data(), back.size()), values);
+  EXPECT_EQ(on_host, values);
+  EXPECT_EQ(peek_values(part.data(), part.size()), rows_at({90, 3, 4}));
+}
+
+TEST_F(Compressed, KeepsOldContentsForAnUploadThatIsStillQueued) {
+  device_array<float, 2> back(gpu.extents());
+  copy(parked, back);
+  fill(back, 0.0F);
+  gate held(queue);
+  const transfer upload = copy_async(parked, back, queue);
+  const floats newer = normal_floats(values.size(), 9);
+  copy(newer, parked);
+  copy(newer, parked);
+  held.open();
+  upload.wait();
+  EXPECT_EQ(peek_values(back.data(), back.size()), values);
+  EXPECT_EQ(through_gpu(parked, values.size()), newer);
+}
+
+TEST_F(Compressed, CountsAgainstTheBudgetAtItsStoredSize) {
+  const std::size_t before = stats().pinned_in_use;
+  compressed_array<float, 2> second(parked.extents());
+  EXPECT_EQ(second.stored_bytes(), 0U);
+  EXPECT_EQ(stats().pinned_in_use, before);
+  for (int round = 0; round < 3; ++round) {
+    const transfer running = copy_async(gpu, second, queue);
+    running.wait();
+    EXPECT_LT(second.stored_bytes(), second.size_bytes() * 86 / 100);
+    EXPECT_GE(stats().pinned_in_use - before, second.stored_bytes());
+    EXPECT_LE(stats().pinned_in_use - before, second.stored_bytes() + 256);
+  }
+  const std::size_t first = parked.stored_bytes();
+  second = {};
+  EXPECT_EQ(stats().pinned_in_use, before);
+  parked = {};
+  trim();
+  EXPECT_LE(stats().pinned_in_use + stats().pinned_cached, before - first);
+}
+
+TEST_F(Compressed, LivesInPageableMemoryPastTheBudget) {
+  using detail::pinned_reservation;
+  parked = {};
+  trim();
+  copy(values, gpu);
+  const auto everything =
+      pinned_reservation::take(pinned_reservation::limit() - pinned_reservation::taken());
+  const std::size_t before = stats().pinned_in_use;
+  for (const bool waits : {true, false}) {
+    compressed_array<float, 2> spilled(gpu.extents());
+    device_array<float, 2> back(gpu.extents());
+    if (waits) {
+      copy(gpu, spilled);
+      copy(spilled, back);
+    } else {
+      copy_async(gpu, spilled, queue).wait();
+      gate held(queue);
+      const transfer upload = copy_async(spilled, back, queue);
+      EXPECT_FALSE(upload.done());
+      held.open();
+    }
+    EXPECT_EQ(stats().pinned_in_use, before);
+    EXPECT_EQ(peek_values(back.data(), back.size()), values);
+    const auto recording = [&] { static_cast<void>(copy_async(spilled, back, queue)); };
+    capture(queue, [&] { EXPECT_TRUE(refuses(recording, {"past the pinned budget"})); });
+  }
+}
+
+TEST_F(Compressed, TakesAFewChunksOfGpuMemoryWhateverItsSize) {
+  REQUIRE_SIMULATOR();
+  device_array<float, 2> turned(table_columns, table_rows);
+  for (const bool up : {true, false}) {
+    const std::size_t before = simulator()->memory().bytes_on(0, false);
+    gate held(queue);
+    const transfer running = up ? copy_async(parked, turned.view().transposed(), queue)
+                                : copy_async(turned.view().transposed(), parked, queue);
+    EXPECT_LE(simulator()->memory().bytes_on(0, false) - before,
+              static_cast<std::size_t>(4 * small_sizes().coded_chunk));
+    held.open();
+  }
+}
+
+TEST_F(Compressed, IsUploadedByAGraphAndThenKeepsItsContents) {
+  device_array<float, 2> back(gpu.extents());
+  const auto replay = capture(queue, [&] {
+    const auto download = [&] { static_cast<void>(copy_async(gpu, parked, queue)); };
+    EXPECT_TRUE(refuses(download, {"captured", "into a compressed array"}));
+    static_cast<void>(copy_async(parked, back, queue));
+  });
+  EXPECT_TRUE(refuses([&] { copy(gpu, parked); }, {"graph", "new array"}));
+  // The host back end frees a graph's memory after its first launch.
+  for (int launch = 0; launch < (simulator() == nullptr ? 2 : 1); ++launch) {
+    fill(back, 0.0F);
+    replay();
+    EXPECT_EQ(peek_values(back.data(), back.size()), values);
+  }
+}
+
+TEST_F(Compressed, RefusesBadCopiesAndKeepsItsContents) {
+  compressed_array<float, 2> blank(parked.extents());
+  floats small(10);
+  EXPECT_TRUE(refuses([&] { copy(blank, gpu); }, {"never written", "copy into it first"}));
+  EXPECT_TRUE(refuses([&] { copy(blank, parked); }, {"never written"}));
+  EXPECT_TRUE(refuses([&] { copy(small, parked); }, {"(10)", "(150, 700)"}));
+  EXPECT_TRUE(refuses([&] { copy(parked, parked); }, {"also read", "two calls"}));
+  EXPECT_TRUE(refuses([&] { static_cast<void>(parked.slice(0, 0, 151)); }, {"151"}));
+  EXPECT_TRUE(refuses([] { compressed_array<float, 2>(3, -1); }, {"-1"}));
+  EXPECT_TRUE(refuses([] { compressed_array<float>(std::int64_t{1} << 38); }, {"1 TiB"}));
+  batch pieces;
+  pieces.add(gpu, blank);
+  EXPECT_TRUE(refuses([&] { pieces.add(values, blank); }, {"written again"}));
+  EXPECT_TRUE(refuses([&] { pieces.add(blank, values); }, {"also read"}));
+  const std::array<const float*, 2> starts{values.data(), gpu.data()};
+  compressed_array<float, 2> two_rows(2, 5);
+  EXPECT_TRUE(refuses([&] { copy(rows(starts.data(), 2, 5), two_rows); }, {"partly on the host"}));
+  static_assert(!detail::writable_from<compressed_view<float, 2>, const floats>);
+  static_assert(!detail::writable_from<const compressed_array<float>&, const floats>);
+  static_assert(!detail::writable_from<compressed_array<double>&, const floats>);
+  if (simulator() != nullptr) {
+    simulator()->failures().inject("encode", cudaErrorMemoryAllocation, 2);
+    fill(gpu, 0.0F);
+    EXPECT_THROW(copy(gpu, parked), out_of_memory);
+  }
+  EXPECT_EQ(through_gpu(parked, values.size()), values);
+  compressed_array<float> none(0);
+  copy(none, floats());
+  EXPECT_EQ(none.stored_bytes(), 0U);
+}
+
+TEST_F(Compressed, GivesEachReaderTheContentsOfOneWriter) {
+  const auto work = [&](float mark) {
+    const stream own;
+    device_array<float, 2> mine(gpu.extents());
+    for (int round = 0; round < 4; ++round) {
+      fill(mine, mark, own);
+      const transfer down = copy_async(mine, parked, own);
+      copy_async(parked, mine, own).wait();
+      const floats read = peek_values(mine.data(), mine.size());
+      EXPECT_TRUE(read.front() == 1 || read.front() == 2 || read.front() == 3);
+      EXPECT_EQ(read, floats(read.size(), read.front()));
+    }
+  };
+  const std::jthread first(work, 1.0F);
+  const std::jthread second(work, 2.0F);
+  work(3);
+}
+
+TEST(CompressedPool, NeverGivesOutAByteTwiceAndEndsEmpty) {
+  detail::compressed_pool& pool = detail::compressed_pool::get();
+  std::mt19937_64 random(3);
+  std::map<std::byte*, std::size_t> held;
+  for (int round = 0; round < 2000 || !held.empty(); ++round) {
+    if (round < 2000 && held.size() < 40) {
+      const auto size =
+          static_cast<std::size_t>(16 * between(random, 1, 1 << between(random, 1, 16)));
+      const auto taken = pool.take(size, std::min<std::size_t>(size, 4 * kib));
+      const auto after = held.lower_bound(taken.data);
+      ASSERT_TRUE(after == held.end() || after->first >= taken.data + taken.bytes);
+      ASSERT_TRUE(after == held.begin() ||
+                  std::prev(after)->first + std::prev(after)->second <= taken.data);
+      held.emplace(taken.data, taken.bytes);
+      continue;
+    }
+    const auto chosen = std::next(held.begin(), between(random, 0, std::ssize(held) - 1));
+    const std::size_t kept = between(random, 0, 1) == 0 ? 0 : chosen->second / 48 * 16;
+    pool.give_back(chosen->first + kept, chosen->second - kept);
+    if ((chosen->second = kept) == 0) {
+      held.erase(chosen);
+    }
+  }
+  EXPECT_EQ(pool.unused_pinned_bytes(), 0U);
+}
+
+}  // namespace
+}  // namespace ferry::test
