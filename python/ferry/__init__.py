@@ -2,6 +2,8 @@
 
 from ferry import _core
 from ferry._array import Array
+from ferry._compress import compress
+from ferry._compressed_array import CompressedArray
 from ferry._copy import Transfer, copy, copy_async
 from ferry._copy_new import to_device, to_host
 from ferry._files import File, load, open, save
@@ -15,11 +17,13 @@ __version__: str = _core.version
 
 __all__ = [
     "Array",
+    "CompressedArray",
     "File",
     "Pinned",
     "PoolStats",
     "StoredArray",
     "Transfer",
+    "compress",
     "copy",
     "copy_async",
     "empty",

@@ -143,7 +143,7 @@ def _move_objects(
     return moved
 
 
-def _copy_value(
+def copy_value(
     x: Any,
     kind: Kind,
     maker: Framework,
@@ -196,7 +196,7 @@ def to_device(
     plain = device is None and stream is None and dtype is None and type(x) is np.ndarray
     if plain and not non_blocking and (made := maker.upload_plainly(x)) is not None:
         return made
-    return _copy_value(x, Kind.device, maker, _places.gpu_of(device), stream, dtype, non_blocking)
+    return copy_value(x, Kind.device, maker, _places.gpu_of(device), stream, dtype, non_blocking)
 
 
 def to_host(x: Any, *, stream: Any = None, dtype: Any = None, like: Any = None) -> Any:
@@ -208,4 +208,4 @@ def to_host(x: Any, *, stream: Any = None, dtype: Any = None, like: Any = None) 
         TypeError: For a type that NumPy cannot hold, such as bfloat16.
     """
     maker = _frameworks.for_like(like, _frameworks.NUMPY)
-    return _copy_value(x, Kind.host, maker, None, stream, dtype)
+    return copy_value(x, Kind.host, maker, None, stream, dtype)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ferry import _core, _dtypes, _places, _tensors
 from ferry._array import Array
+from ferry._compressed_array import CompressedArray
 from ferry._core import Kind, View
 
 
@@ -76,6 +77,16 @@ class _Ferry(Framework):
     def new_on_gpu(self, models: list[View], device: int) -> tuple[list[Any], list[View]]:
         views = _core.new_device_arrays(models, device)
         return list(map(Array, views)), views
+
+
+class _Compressed(Framework):
+    """Makes compressed arrays. Once made, they are ferry's arrays like any other."""
+
+    def view_of(self, array: Any) -> View:
+        return FERRY.view_of(array)
+
+    def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any:
+        return CompressedArray(View.new_compressed(dtype, shape))
 
 
 class _NumPy(Framework):
@@ -213,6 +224,7 @@ class CuPy(Framework):
 
 
 FERRY: Framework = _Ferry()
+COMPRESSED: Framework = _Compressed()
 NUMPY: Framework = _NumPy()
 
 

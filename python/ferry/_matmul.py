@@ -47,9 +47,10 @@ def matmul(
             f"ferry.matmul: the dtypes are {left.dtype} and {right.dtype}; convert both to "
             "float32 or both to float64"
         )
-    if any(view.in_file or view.swapped for view in (left, right)):
+    if any(not view.in_memory or view.swapped for view in (left, right)):
         raise TypeError(
-            "ferry.matmul: an operand is in a file or big-endian; pass it through to_host() first"
+            "ferry.matmul: an operand is in a file, compressed or big-endian; pass it through "
+            "to_host() first"
         )
     shape = left.shape[0], right.shape[1]
     if out is None:
@@ -67,6 +68,8 @@ def matmul(
                 f"ferry.matmul: out is {product.dtype} of shape {product.shape}, and must be "
                 f"{left.dtype} of shape {shape}"
             )
+        if not product.in_memory:
+            raise TypeError("ferry.matmul: out is compressed; compress the product afterwards")
         if owner := _frameworks.owner_of(out):
             owner.note_written(out)
     call.matmul(left, right, product, device_memory_limit)

@@ -13,7 +13,7 @@ def empty(
     shape: SupportsIndex | Iterable[SupportsIndex],
     dtype: Any = "float32",
     *,
-    kind: Literal["device", "pinned", "host", "managed"] = "device",
+    kind: Literal["device", "pinned", "host", "managed", "compressed"] = "device",
     device: Any = None,
     stream: Any = None,
     like: Any = None,
@@ -23,7 +23,8 @@ def empty(
     Args:
         shape: Its extents.
         dtype: A NumPy or PyTorch type, or its name.
-        kind: The memory that it is in.
+        kind: The memory that it is in. "compressed" gives a `CompressedArray`, which must be
+            written before it is read.
         device: As for `to_device`.
         stream: A stream that may use it at once, and whose GPU is the default. Every stream may
             use a `ferry.Array`.
@@ -32,12 +33,16 @@ def empty(
     Raises:
         MemoryError: If the GPU is full, or past the budget for pinned memory.
     """
-    if kind not in Kind.__members__:
-        raise ValueError(f"ferry.empty: kind={kind!r} is not one of {', '.join(Kind.__members__)}")
+    if kind not in (kinds := [*Kind.__members__, "compressed"]):
+        raise ValueError(f"ferry.empty: kind={kind!r} is not one of {', '.join(kinds)}")
     extents = [operator.index(each) for each in (shape if isinstance(shape, Iterable) else [shape])]
     if not all(0 <= extent < 2**63 for extent in extents):
         raise ValueError(f"ferry.empty: the shape {tuple(extents)} is negative or overflows")
     name = _dtypes.name_of(dtype)
+    if kind == "compressed":
+        if like is not None:
+            raise ValueError("ferry.empty: only ferry has compressed arrays; leave like= out")
+        return _frameworks.COMPRESSED.new(Kind.host, name, extents, None)
     maker = _frameworks.for_like(like, _frameworks.FERRY)
     if kind == "host":
         return maker.new(Kind.host, name, extents, None)
@@ -55,8 +60,8 @@ class PoolStats:
     """The memory that ferry holds in this process, in bytes.
 
     Attributes:
-        pinned_in_use: Pinned arrays that are alive.
-        pinned_cached: Released pinned blocks, kept for reuse.
+        pinned_in_use: Pinned arrays that are alive, and compressed ones at their stored size.
+        pinned_cached: Released pinned blocks, kept for reuse, and gaps between compressed arrays.
         pinned_staging: The rings that copies are staged through.
         pinned_limit: The budget for the three together.
         device_in_use: `ferry.Array`s on all GPUs.

@@ -46,6 +46,8 @@ def require_equal_sources(
 
 
 def _identity(view: View) -> object:
+    if not view.in_memory:
+        return id(view)
     # The stride of an axis with one element means nothing.
     axes = zip(view.shape, view.strides, strict=True)
     return view.address, view.dtype, tuple((n, stride if n > 1 else 0) for n, stride in axes)
@@ -55,8 +57,7 @@ def _same_bytes(
     call: Call, one: View, other: View, target: View, rows: npt.NDArray[np.int64] | None
 ) -> bool:
     """Compares two sources as they would arrive. Either may be on a GPU or in a file."""
-    in_memory = not (one.in_file or other.in_file)
-    if in_memory and (_identity(one), one.swapped) == (_identity(other), other.swapped):
+    if (_identity(one), one.swapped) == (_identity(other), other.swapped):
         return True
     parts = zip(_read(call, one, target, rows), _read(call, other, target, rows), strict=True)
     return all(mine == theirs for mine, theirs in parts)
@@ -115,7 +116,7 @@ def find_overlap(pairs: Sequence[tuple[View, View]], paths: Sequence[str]) -> st
         _span_of(view, name + path, name == "dst")
         for pair, path in zip(pairs, paths, strict=True)
         for name, view in zip(("src", "dst"), pair, strict=True)
-        if not view.in_file and 0 not in view.shape
+        if view.in_memory and 0 not in view.shape
     ]
     spans.sort(key=lambda span: span.begin)
     # Of the sources and of the destinations so far, the one that reaches furthest.

@@ -39,4 +39,6 @@ def pin(x: Any) -> Pinned:
     view = _views.view_of(x, _views.begin_call([x], None))
     if view.in_file:
         raise ValueError("ferry.pin: a file cannot be pinned; load it, and pin the array")
+    if not view.in_memory:
+        raise ValueError("ferry.pin: a compressed array is pinned already, within the budget")
     return Pinned(x, _core.PinnedRange(view))

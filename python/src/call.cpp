@@ -24,7 +24,8 @@ std::vector<const array_view*> arrays_in(const view_pairs& pairs) {
 }
 
 auto identity_of(const detail::typed_array& side) {
-  return std::tie(side.stored.file, side.stored.offset, side.elements.data, side.type, side.swapped,
+  return std::tie(side.stored.file, side.stored.offset, side.compressed.store,
+                  side.compressed.offset, side.elements.data, side.type, side.swapped,
                   side.elements.extents, side.elements.strides);
 }
 
@@ -52,7 +53,7 @@ transfer run_pairs(const view_pairs& pairs, const positions& src_index, const po
                    const detail::progress_function& progress) {
   if (pairs.size() == 1 && !src_index && !dst_index && !progress) {
     const auto& [src, dst] = std::tie(pairs.front().first->side, pairs.front().second->side);
-    if (src.stored.file == nullptr && !src.swapped && src.type == dst.type) {
+    if (src.is_memory() && dst.is_memory() && !src.swapped && src.type == dst.type) {
       return detail::copy({src.elements}, {dst.elements}, stream, until);
     }
   }

@@ -92,14 +92,19 @@ void bind_view(nb::module_& core) {
             return new_array(kind, dtype_named(type), shape, device);
           },
           "kind"_a, "dtype"_a, "shape"_a, "device"_a.none())
+      .def_static("new_compressed",
+                  [](std::string_view type, const extents& shape) {
+                    return new_compressed_array(dtype_named(type), shape);
+                  })
       .def("part",
            [](array_view whole, std::ptrdiff_t offset, const extents& shape,
               const extents& strides) {
              detail::typed_array& part = whole.side;
-             if (part.stored.file == nullptr) {
+             if (part.is_memory()) {
                part.elements = layout_at(part.elements.data + offset, part.type, shape, strides);
              } else {
                part.stored.offset += static_cast<std::uint64_t>(offset);
+               part.compressed.offset += static_cast<std::size_t>(offset);
                part.elements.extents = shape;
                part.elements.strides = strides;
              }
@@ -122,12 +127,21 @@ void bind_view(nb::module_& core) {
       .def_prop_ro("device", device_of)
       .def_prop_ro("in_file",
                    [](const array_view& self) { return self.side.stored.file != nullptr; })
+      .def_prop_ro("in_memory", [](const array_view& self) { return self.side.is_memory(); })
       .def_prop_ro("swapped", [](const array_view& self) { return self.side.swapped; })
       .def_rw("read_only", &array_view::read_only)
       .def("request_huge_pages",
            [](const array_view& self) {
-             detail::request_huge_pages(self.side.elements.data,
-                                        static_cast<std::size_t>(self.side.elements.bytes()));
+             if (self.side.is_memory()) {
+               detail::request_huge_pages(self.side.elements.data,
+                                          static_cast<std::size_t>(self.side.elements.bytes()));
+             }
+           })
+      .def("stored_bytes",
+           [](const array_view& self) {
+             std::size_t bytes = 0;
+             without_gil([&] { bytes = stored_bytes_of(self.side.compressed.store.get()); });
+             return bytes;
            })
       .def("hand_out", hand_out, "stream"_a.none())
       .def("capsule", capsule_of);

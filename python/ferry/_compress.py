@@ -1,0 +1,32 @@
+"""Compresses arrays into host memory."""
+
+from typing import Any
+
+from ferry import _copy_new, _frameworks
+from ferry._core import Kind
+from ferry._structure import Structure
+
+
+def compress(x: Any, *, stream: Any = None, dtype: Any = None) -> Any:
+    """Copies an array into a new `CompressedArray` on the host. It is complete on return.
+
+    Nothing is lost. bfloat16 shrinks by a third, and float16, float32 and float8 by a sixth. Such
+    arrays cross the link faster than pinned ones, since the GPU codes them.
+
+    Args:
+        x: An array in any memory and with any strides, or nested containers of them, which go as
+            one batch and keep their other values.
+        stream: As for `to_device`.
+        dtype: The float type that floats become first. They must then be on the host or in a file.
+
+    Raises:
+        TypeError: For a type that cannot be copied or converted.
+        MemoryError: If the host is full, or the GPU has no room to work in.
+    """
+    source = Structure(x, "x")
+    if source.movables:
+        raise TypeError(
+            f"ferry.compress: cannot look inside a {type(source.movables[0]).__name__}; pass its "
+            "tensors, such as a model's state_dict()"
+        )
+    return _copy_new.copy_value(x, Kind.host, _frameworks.COMPRESSED, None, stream, dtype)

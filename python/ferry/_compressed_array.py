@@ -1,0 +1,27 @@
+"""An array that is held compressed on the host."""
+
+from typing import NoReturn
+
+from ferry._layout import Layout
+
+
+class CompressedArray(Layout):
+    """Compressed host memory, from `compress` or `empty`. Only ferry's copies can reach it.
+
+    It is a source for `copy`, `to_device`, `to_host` and `save`. Slicing reads nothing, and a copy
+    reads only the tiles of 8192 values that it needs. As a destination it is replaced as a whole.
+    A copy from it reads what the last copy into it wrote, whichever stream that was on.
+    """
+
+    __slots__ = ()
+
+    @property
+    def stored_bytes(self) -> int:
+        """The host memory that the whole array takes. This waits for a copy that is writing it."""
+        return self._view.stored_bytes()
+
+    def __repr__(self) -> str:
+        return f"ferry.CompressedArray(shape={self.shape}, dtype={self._view.dtype})"
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError("ferry: this array is compressed; expand it with ferry.to_host()")
