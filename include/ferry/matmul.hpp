@@ -19,12 +19,16 @@ enum class matmul_kernel {
   tiled,
   /// One thread for each element, reading global memory alone.
   naive,
+  /// Splits each float into two fp16 parts and multiplies those on tensor cores, with an error like
+  /// that of FP32. It uses `tuned` for doubles, for small products, on GPUs other than Hopper, and
+  /// for values that it cannot split accurately, such as infinity and NaN.
+  tensor,
 };
 
 struct matmul_options {
   matmul_kernel kernel = matmul_kernel::tuned;
-  /// The most bytes of GPU memory for tiles of operands that are not on the GPU. By default,
-  /// three quarters of what is free.
+  /// The most bytes of GPU memory for tiles of operands that are not on the GPU, and for the
+  /// workspace of `matmul_kernel::tensor`. By default, three quarters of what is free.
   std::optional<std::size_t> device_memory_limit = std::nullopt;
 };
 
@@ -47,8 +51,8 @@ void erase_and_multiply(A& a, B& b, C& c, const matmul_options& options, stream_
 
 }  // namespace detail
 
-/// Sets `c` (m by n) to the product of `a` (m by k) and `b` (k by n) on the GPU, in the full
-/// precision of the type, and waits for it.
+/// Sets `c` (m by n) to the product of `a` (m by k) and `b` (k by n) on the GPU, by default in
+/// the full precision of the type, and waits for it.
 ///
 /// Each operand may be in any memory and have any strides. Those on the host are streamed in
 /// tiles, so they may be larger than the GPU's memory.

@@ -46,6 +46,9 @@ struct matrix_product {
   matrix_ref c;
   /// Adds the product to `c`.
   bool accumulate = false;
+  /// For `matmul_kernel::tensor`, which takes only floats and a device that `has_wgmma`: device
+  /// memory for a `split_workspace` of these extents.
+  std::byte* workspace = nullptr;
 };
 
 /// The block of C that one block of threads computes.

@@ -31,6 +31,8 @@ struct device_properties {
   bool has_managed_memory = false;
   /// The host and kernels may touch managed memory at once, and it can be prefetched.
   bool has_concurrent_managed_access = false;
+  /// The tensor-core instructions of `matmul_kernel::tensor`, which only Hopper has.
+  bool has_wgmma = false;
 
   std::ptrdiff_t max_pitch = 0;
   std::ptrdiff_t texture_alignment = 0;

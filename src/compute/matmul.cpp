@@ -1,9 +1,12 @@
 #include "compute/matmul_tiles.hpp"
 #include "compute/operands.hpp"
 #include "compute/stream_pipeline.hpp"
+#include "compute/tensor_blocks.hpp"
+#include "engine/active_tuning.hpp"
 #include "plan/extents.hpp"
 #include "system/byte_size.hpp"
 
+#include <ferry/detail/buffer.hpp>
 #include <ferry/error.hpp>
 #include <ferry/fill.hpp>
 #include <ferry/matmul.hpp>
@@ -13,6 +16,7 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <limits>
 
 namespace ferry::detail {
 namespace {
@@ -26,19 +30,55 @@ owned_layout block_of(const owned_layout& matrix, index_range rows, index_range 
   return matrix.sliced(0, rows.first, rows.count).sliced(1, columns.first, columns.count);
 }
 
+/// Queues products of operands that the GPU can use where they are.
 struct multiplier {
   number_type type;
+  /// For all that does not go to the tensor cores.
   matmul_kernel kernel;
+  const tuning& limits;
+  /// Empty unless the call uses `matmul_kernel::tensor`. Products take turns in it, so they must
+  /// all be on one stream.
+  std::byte* workspace = nullptr;
+  std::ptrdiff_t workspace_size = 0;
 
   void operator()(const owned_layout& a, const owned_layout& b, const owned_layout& c,
                   bool accumulate, cudaStream_t stream) const {
+    const matmul_tiles whole{c.extents[0], c.extents[1], a.extents[1]};
+    const std::optional<matmul_tiles> block =
+        workspace == nullptr ? std::nullopt : tensor_blocks(whole, workspace_size, limits);
+    if (!block) {
+      queue(kernel, a, b, c, accumulate, stream);
+      return;
+    }
+    for (std::ptrdiff_t row = 0; row < whole.rows; row += block->rows) {
+      const index_range rows{row, std::min(block->rows, whole.rows - row)};
+      for (std::ptrdiff_t column = 0; column < whole.columns; column += block->columns) {
+        const index_range columns{column, std::min(block->columns, whole.columns - column)};
+        for (std::ptrdiff_t first = 0; first < whole.depth; first += block->depth) {
+          const index_range inner{first, std::min(block->depth, whole.depth - first)};
+          queue(matmul_kernel::tensor, block_of(a, rows, inner), block_of(b, inner, columns),
+                block_of(c, rows, columns), accumulate || first > 0, stream);
+        }
+      }
+    }
+  }
+
+  void queue(matmul_kernel chosen, const owned_layout& a, const owned_layout& b,
+             const owned_layout& c, bool accumulate, cudaStream_t stream) const {
     const auto ref = [](const owned_layout& matrix) {
       return matrix_ref{matrix.data, matrix.strides[0] / matrix.element_bytes,
                         matrix.strides[1] / matrix.element_bytes};
     };
-    active_backend().matmul({type, kernel, c.extents[0], c.extents[1], a.extents[1], ref(a), ref(b),
-                             ref(c), accumulate},
+    active_backend().matmul({type, chosen, c.extents[0], c.extents[1], a.extents[1], ref(a), ref(b),
+                             ref(c), accumulate, workspace},
                             stream);
+  }
+
+  /// Sizes the workspace for products of up to `largest`, within `allowed` bytes. It stays empty
+  /// if the tensor cores would not pay.
+  void size_workspace(const matmul_tiles& largest, std::ptrdiff_t allowed) {
+    const std::optional<matmul_tiles> block = tensor_blocks(largest, allowed, limits);
+    workspace_size = block ? workspace_bytes(*block) : 0;
   }
 };
 
@@ -63,6 +103,9 @@ class streamed_matmul {
     }
     for (tile_slot& each : tile_slots_) {
       each.data = buffer(product.streams_c, tiles.rows * tiles.columns);
+    }
+    if (multiply_.workspace_size > 0) {
+      multiply_.workspace = streams_.buffer(multiply_.workspace_size);
     }
   }
 
@@ -164,6 +207,39 @@ class streamed_matmul {
   stream_pipeline streams_;
 };
 
+/// Queues a product whose operands are all on the current device.
+void multiply_on_device(const owned_layout& a, const owned_layout& b, const owned_layout& c,
+                        multiplier multiply, std::optional<std::size_t> limit,
+                        cudaStream_t stream) {
+  if (multiply.workspace_size > 0) {
+    multiply.size_workspace({c.extents[0], c.extents[1], a.extents[1]},
+                            device_memory_allowance(limit, multiply.workspace_size));
+  }
+  buffer workspace;
+  if (multiply.workspace_size > 0) {
+    // It returns to the pool in the order of the stream, so the call need not wait.
+    workspace = allocate(memory_kind::device, static_cast<std::size_t>(multiply.workspace_size),
+                         {.stream = stream});
+    multiply.workspace = static_cast<std::byte*>(workspace->data);
+  }
+  multiply(a, b, c, false, stream);
+}
+
+/// Divides `allowed` bytes between the tiles, which it returns, and the workspace of `multiply`.
+matmul_tiles divide_allowance(const streamed_product& product, const matmul_tiles& ideal,
+                              std::ptrdiff_t allowed, multiplier& multiply) {
+  if (multiply.workspace_size > 0) {
+    // Small tiles cost uploads, which are far slower than splitting again, so tiles get the most.
+    const matmul_tiles tiles =
+        ideal.shrunk_to(allowed - std::min(multiply.workspace_size, allowed / 4), product);
+    multiply.size_workspace(tiles, allowed - tiles.device_bytes(product));
+    if (multiply.workspace_size > 0) {
+      return tiles;
+    }
+  }
+  return ideal.shrunk_to(allowed, product);
+}
+
 }  // namespace
 
 void matmul(const layout& a, const layout& b, const layout& c, number_type type,
@@ -191,7 +267,12 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
   for (const compute_operand* each : all) {
     order.use(each->where);
   }
-  const multiplier multiply{type, options.kernel};
+  const bool asks_for_tensor = options.kernel == matmul_kernel::tensor;
+  const bool can_split = asks_for_tensor && type == number_type::float32 &&
+                         active_backend().properties(device).has_wgmma;
+  multiplier multiply{type, asks_for_tensor ? matmul_kernel::tuned : options.kernel,
+                      active_tuning()};
+  constexpr std::ptrdiff_t unlimited = std::numeric_limits<std::ptrdiff_t>::max();
   const streamed_product product{c.extents[0],
                                  c.extents[1],
                                  a.extents[1],
@@ -200,17 +281,24 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
                                  !right.usable_on(device),
                                  !result.usable_on(device)};
   if (!product.streams_a && !product.streams_b && !product.streams_c) {
+    if (can_split) {
+      multiply.size_workspace({product.m, product.n, product.k}, unlimited);
+    }
     order.run_kernel(device, [&](cudaStream_t queue) {
-      multiply(left.memory, right.memory, result.memory, false, queue);
+      multiply_on_device(left.memory, right.memory, result.memory, multiply,
+                         options.device_memory_limit, queue);
     });
     return;
   }
   order.require_no_capture("a product whose operands are not all on one GPU");
   const device_scope scope(device);
   const matmul_tiles ideal = matmul_tiles::ideal(product);
-  const std::ptrdiff_t allowed =
-      device_memory_allowance(options.device_memory_limit, ideal.device_bytes(product));
-  const matmul_tiles tiles = ideal.shrunk_to(allowed, product);
+  if (can_split) {
+    multiply.size_workspace(ideal, unlimited);
+  }
+  const std::ptrdiff_t allowed = device_memory_allowance(
+      options.device_memory_limit, ideal.device_bytes(product) + multiply.workspace_size);
+  const matmul_tiles tiles = divide_allowance(product, ideal, allowed, multiply);
   if (tiles.device_bytes(product) > allowed) {
     refuse_allowance("matmul", "the smallest tile", tiles.device_bytes(product), allowed,
                      options.device_memory_limit.has_value());

@@ -85,6 +85,11 @@ struct tuning {
   /// One chunk of a streamed computation, over all its operands.
   std::ptrdiff_t smallest_chunk = 4 * mib;
   std::ptrdiff_t largest_chunk = 192 * mib;
+
+  /// `matmul_kernel::tensor` makes several launches, and two passes over each operand. That pays
+  /// from this many multiply-adds, and this many rows and columns. These two are estimates.
+  std::ptrdiff_t smallest_tensor_block = std::ptrdiff_t{1} << 31;
+  std::ptrdiff_t narrowest_tensor_block = 256;
 };
 
 }  // namespace ferry::detail

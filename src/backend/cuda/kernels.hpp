@@ -20,6 +20,9 @@ void launch_fill(std::byte* dst, const loop_nest& loops, std::span<const std::by
                  cudaStream_t stream);
 void launch_add(const addition& sum, cudaStream_t stream);
 void launch_simple_matmul(const matrix_product& product, cudaStream_t stream);
-void launch_tuned_matmul(const matrix_product& given, int multiprocessors, cudaStream_t stream);
+/// Given `only_if`, in device memory, the kernels do nothing if it is zero when they run.
+void launch_tuned_matmul(const matrix_product& given, int multiprocessors, cudaStream_t stream,
+                         const int* only_if = nullptr);
+void launch_tensor_matmul(const matrix_product& product, int multiprocessors, cudaStream_t stream);
 
 }  // namespace ferry::detail

@@ -49,6 +49,7 @@ device_properties query_properties(int device) {
       .has_pools = attribute(cudaDevAttrMemoryPoolsSupported) != 0,
       .has_managed_memory = all.managedMemory != 0,
       .has_concurrent_managed_access = all.concurrentManagedAccess != 0,
+      .has_wgmma = all.major == 9 && all.minor == 0,
       .max_pitch = static_cast<std::ptrdiff_t>(all.memPitch),
       .texture_alignment = static_cast<std::ptrdiff_t>(all.textureAlignment),
       .texture_pitch_alignment = static_cast<std::ptrdiff_t>(all.texturePitchAlignment),

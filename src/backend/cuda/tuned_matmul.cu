@@ -31,7 +31,8 @@ std::ptrdiff_t tiles_of(const matrix_product& product) {
 }
 
 template <class Tiling>
-void launch_tiling(const matrix_product& product, std::ptrdiff_t longest_sum, cudaStream_t stream) {
+void launch_tiling(const matrix_product& product, std::ptrdiff_t longest_sum, cudaStream_t stream,
+                   const int* only_if) {
   using T = typename Tiling::value;
   static_assert(Tiling::shared_bytes <= 48 << 10, "more needs an attribute, and a newer GPU");
   const matrix<T> c(product.c, product.m, product.n);
@@ -47,14 +48,15 @@ void launch_tiling(const matrix_product& product, std::ptrdiff_t longest_sum, cu
                                          : (takes_vectors(b) ? tuned_matmul<Tiling, false, true>
                                                              : tuned_matmul<Tiling, false, false>);
     launch(kernel, static_cast<unsigned>(tiles_of<Tiling>(product)), Tiling::threads,
-           Tiling::shared_bytes, stream, a, b, c, product.accumulate || first > 0,
-           takes_vectors(c));
+           Tiling::shared_bytes, stream, a, b, c, product.accumulate || first > 0, takes_vectors(c),
+           only_if);
   }
 }
 
 }  // namespace
 
-void launch_tuned_matmul(const matrix_product& given, int multiprocessors, cudaStream_t stream) {
+void launch_tuned_matmul(const matrix_product& given, int multiprocessors, cudaStream_t stream,
+                         const int* only_if) {
   matrix_product product = given;
   // Neighbouring threads write along C's rows, so a column-major C is computed as its transpose.
   if (std::abs(given.c.row_stride) < std::abs(given.c.column_stride)) {
@@ -71,12 +73,12 @@ void launch_tuned_matmul(const matrix_product& given, int multiprocessors, cudaS
   // Rounding error grows with the length of a running sum, so each launch adds one stretch of the
   // inner axis to C. Each stretch costs a pass over C, so a smaller C gets shorter ones.
   if (product.type == number_type::float64) {
-    launch_tiling<doubles>(product, 4096, stream);
+    launch_tiling<doubles>(product, 4096, stream, only_if);
   } else if (tuned_float_tile(product.m, product.n, multiprocessors).rows == large_floats::rows) {
-    launch_tiling<large_floats>(product, 4096, stream);
+    launch_tiling<large_floats>(product, 4096, stream, only_if);
   } else {
     launch_tiling<small_floats>(
-        product, tiles_of<small_floats>(product) < multiprocessors ? 256 : 1024, stream);
+        product, tiles_of<small_floats>(product) < multiprocessors ? 256 : 1024, stream, only_if);
   }
 }
 

@@ -170,7 +170,10 @@ __device__ __forceinline__ void store_sums(
 template <class Tiling, bool AVectors, bool BVectors, class T = typename Tiling::value>
 __global__ void __launch_bounds__(Tiling::threads, Tiling::blocks_per_sm)
     tuned_matmul(const matrix<T> a_transposed, const matrix<T> b, const matrix<T> c,
-                 bool accumulate, bool c_takes_vectors) {
+                 bool accumulate, bool c_takes_vectors, const int* only_if) {
+  if (only_if != nullptr && *only_if == 0) {
+    return;
+  }
   extern __shared__ __align__(16) unsigned char shared_bytes[];
   T* const shared = reinterpret_cast<T*>(shared_bytes);
   constexpr int b_offset = Tiling::depth * Tiling::a_line;

@@ -1,4 +1,9 @@
 #include "backend/host/host_backend.hpp"
+#include "backend/host/split_matmul.hpp"
+#include "backend/split_workspace.hpp"
+
+#include <cstring>
+#include <type_traits>
 
 namespace ferry::detail {
 namespace {
@@ -78,9 +83,21 @@ void host_backend::matmul(const matrix_product& product, cudaStream_t stream) {
         return aligned<T>(
             memory_.host_address({matrix.data, nullptr, loops.bytes(), &loops}, side::src, device));
       };
-      multiply(host_address(product.a, product.m, product.k),
-               host_address(product.b, product.k, product.n),
-               host_address(product.c, product.m, product.n), product);
+      const T* a = host_address(product.a, product.m, product.k);
+      const T* b = host_address(product.b, product.k, product.n);
+      T* c = host_address(product.c, product.m, product.n);
+      if constexpr (std::is_same_v<T, float>) {
+        if (product.kernel == matmul_kernel::tensor) {
+          // A GPU writes all of the workspace, so one that is short, freed or shared must show.
+          const std::ptrdiff_t bytes = split_workspace(product.m, product.n, product.k).bytes;
+          std::memset(memory_.host_address({nullptr, product.workspace, bytes}, side::dst, device),
+                      0xFF, static_cast<std::size_t>(bytes));
+          if (try_split_matmul(a, b, c, product)) {
+            return;
+          }
+        }
+      }
+      multiply(a, b, c, product);
     });
   });
 }

@@ -25,6 +25,7 @@ device_properties simulated_properties(int device) {
           .has_pools = true,
           .has_managed_memory = true,
           .has_concurrent_managed_access = true,
+          .has_wgmma = device == 0,
           .max_pitch = INT_MAX,
           .texture_alignment = 512,
           .texture_pitch_alignment = 32,

@@ -14,7 +14,7 @@
 namespace ferry::detail {
 
 /// Two simulated GPUs without peer access. It refuses what CUDA refuses, and where CUDA allows
-/// several behaviours it takes the one that shows a missing wait.
+/// several behaviours it takes the one that shows a missing wait. Only the first `has_wgmma`.
 class host_backend final : public backend {
  public:
   host_backend();
