@@ -1,10 +1,10 @@
 """The matrix product."""
 
 import operator
-from typing import Any
+from typing import Any, Literal
 
 from ferry import _copy_new, _frameworks, _places, _views
-from ferry._core import Kind
+from ferry._core import Kind, MatmulKernel
 
 
 def matmul(
@@ -15,6 +15,7 @@ def matmul(
     device: Any = None,
     stream: Any = None,
     like: Any = None,
+    kernel: Literal["tuned", "tensor", "tiled", "naive"] = "tuned",
     device_memory_limit: int | None = None,
 ) -> Any:
     """The product of two float32 or float64 matrices, computed on the GPU in full precision.
@@ -30,8 +31,14 @@ def matmul(
         device: Where a new result goes: a GPU, or "cpu".
         stream: As for `to_device`.
         like: As for `to_device` and `to_host`.
-        device_memory_limit: The most bytes of GPU memory for tiles.
+        kernel: "tuned" computes in plain float32 or float64. "tensor" splits float32 values for
+            Hopper's tensor cores, with an error like that of float32, and acts as "tuned" where
+            it cannot. "tiled" and "naive" are the slow textbook kernels.
+        device_memory_limit: The most bytes of GPU memory for tiles, and for the workspace of
+            "tensor".
     """
+    if kernel not in (names := list(MatmulKernel.__members__)):
+        raise ValueError(f"ferry.matmul: kernel={kernel!r} is unknown; choose one of {names}")
     if device_memory_limit is not None and not 0 <= operator.index(device_memory_limit) < 2**63:
         raise ValueError(f"ferry.matmul: device_memory_limit={device_memory_limit} is no size")
     place = _places.place_of(device)
@@ -72,5 +79,5 @@ def matmul(
             raise TypeError("ferry.matmul: out is compressed; compress the product afterwards")
         if owner := _frameworks.owner_of(out):
             owner.note_written(out)
-    call.matmul(left, right, product, device_memory_limit)
+    call.matmul(left, right, product, MatmulKernel[kernel], device_memory_limit)
     return out

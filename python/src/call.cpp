@@ -5,7 +5,6 @@
 #include "io/save.hpp"
 
 #include <ferry/error.hpp>
-#include <ferry/matmul.hpp>
 
 #include <algorithm>
 #include <set>
@@ -177,12 +176,12 @@ pending_copy call::copy_async(const view_pairs& pairs, const positions& src_inde
 }
 
 void call::matmul(const array_view& a, const array_view& b, const array_view& c,
-                  std::optional<std::size_t> device_memory_limit) const {
+                  matmul_kernel kernel, std::optional<std::size_t> device_memory_limit) const {
   run(std::array{&a, &b, &c}, [&] {
     detail::matmul(
         a.side.elements, b.side.elements, c.side.elements,
         c.side.type == dtype::float32 ? detail::number_type::float32 : detail::number_type::float64,
-        {.device_memory_limit = device_memory_limit}, stream_, completion::everything);
+        {kernel, device_memory_limit}, stream_, completion::everything);
   });
 }
 

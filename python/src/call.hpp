@@ -5,6 +5,7 @@
 
 #include <ferry/error.hpp>
 #include <ferry/file.hpp>
+#include <ferry/matmul.hpp>
 #include <ferry/transfer.hpp>
 
 #include <nanobind/ndarray.h>
@@ -61,7 +62,7 @@ class call {
             nb::handle progress) const;
   [[nodiscard]] pending_copy copy_async(const view_pairs& pairs, const positions& src_index,
                                         const positions& dst_index) const;
-  void matmul(const array_view& a, const array_view& b, const array_view& c,
+  void matmul(const array_view& a, const array_view& b, const array_view& c, matmul_kernel kernel,
               std::optional<std::size_t> device_memory_limit) const;
 
   /// Takes each array's name, elements and stored type. Writes `.npy` without `metadata`.

@@ -69,6 +69,12 @@ void bind_view(nb::module_& core) {
       .value("device", memory_kind::device)
       .value("managed", memory_kind::managed);
 
+  nb::enum_<matmul_kernel>(core, "MatmulKernel")
+      .value("tuned", matmul_kernel::tuned)
+      .value("tiled", matmul_kernel::tiled)
+      .value("naive", matmul_kernel::naive)
+      .value("tensor", matmul_kernel::tensor);
+
   nb::class_<array_view>(core, "View")
       .def_static(
           "at",
@@ -186,7 +192,7 @@ void bind_calls(nb::module_& core) {
       .def("copy", &call::copy, "pairs"_a, "src_index"_a = nb::none(), "dst_index"_a = nb::none(),
            "progress"_a = nb::none())
       .def("copy_async", &call::copy_async, "pairs"_a, "src_index"_a.none(), "dst_index"_a.none())
-      .def("matmul", &call::matmul, "a"_a, "b"_a, "c"_a, "device_memory_limit"_a.none())
+      .def("matmul", &call::matmul, "a"_a, "b"_a, "c"_a, "kernel"_a, "device_memory_limit"_a.none())
       .def(
           "save",
           [](const call& self, const nb::bytes& path,

@@ -174,6 +174,7 @@ def test_a_transfer_keeps_its_arrays_and_later_calls_follow_it():
         (lambda x: ferry.empty((2**40, 2**40)), ValueError, "overflows"),
         (lambda x: ferry.empty(-1), ValueError, "negative"),
         (lambda x: ferry.empty(1, kind="shared"), ValueError, "pinned"),
+        (lambda x: ferry.matmul(x, x, kernel="fast"), ValueError, "'fast'.*'tensor'"),
         (lambda x: ferry.matmul(x, x), ValueError, "shapes"),
         (lambda x: ferry.matmul(np.eye(2), np.eye(2, dtype="f4")), TypeError, "dtypes"),
     ],
@@ -189,6 +190,13 @@ def test_a_type_that_numpy_lacks_names_the_way_out():
     ended = run_python("import ferry; ferry.to_host(ferry.empty(1, 'bfloat16'))")
     assert "TypeError: ferry: NumPy cannot hold bfloat16" in ended.stderr
     assert "like=torch" in ended.stderr
+
+
+@pytest.mark.parametrize("kernel", ["tuned", "tensor", "tiled", "naive"])
+def test_matmul_takes_each_kernel_by_name(kernel):
+    a, b = np.random.default_rng(4).normal(size=(2, 20, 300)).astype("f4")
+    product = ferry.matmul(a, b.T, kernel=kernel)
+    np.testing.assert_allclose(product, a.astype("f8") @ b.T, atol=1e-4)
 
 
 def test_matmul_leaves_its_result_where_the_operands_are():
