@@ -71,17 +71,19 @@ void measure_matmul(bench_run& run, matrices product) {
   std::vector<bench_case> cases{
       product.matmul_case("cublasSgemm", true, [&] { cublas::multiply(product.on_gpu()); }),
       product.by_ferry("naive", true, {matmul_kernel::naive}),
-      product.by_ferry("tiled", true, {matmul_kernel::tiled}), product.by_ferry("ferry", true)};
+      product.by_ferry("tiled", true, {matmul_kernel::tiled}), product.by_ferry("ferry", true),
+      product.by_ferry("tensor", true, {matmul_kernel::tensor})};
   cases.front().skipped = cublas::skipped();
   const float_product size = product.on_gpu();
   const int multiprocessors =
       detail::active_backend().properties(run.options().device).multiprocessors;
-  const std::array<detail::tile_extents, 4> tiles{
+  const std::array<detail::tile_extents, 5> tiles{
       {{0, 0},
        {1, 1},
        {detail::simple_tile, detail::simple_tile},
        detail::tuned_float_tile(static_cast<std::ptrdiff_t>(size.m),
-                                static_cast<std::ptrdiff_t>(size.n), multiprocessors)}};
+                                static_cast<std::ptrdiff_t>(size.n), multiprocessors),
+       {0, 0}}};
   const workload work = product.work("matmul", "device");
   const std::vector<result> results = run.measure(work, cases, run.repeat(5, 2));
   text_table rows{{"", "TFLOP/s", "x cuBLAS", "relative error", "tile", "global reads"}};
@@ -110,6 +112,44 @@ void measure_matmul(bench_run& run, matrices product) {
       rows);
 }
 
+/// The sides lie around the size from which the tensor kernel stops deferring to the default one.
+void measure_small_matmuls(bench_run& run) {
+  comparison table;
+  for (const std::size_t side : {128U, 512U, 1024U, 1296U, 1536U, 2048U}) {
+    matrices product(side, side, side, true);
+    const std::array cases{product.by_ferry("ferry", true),
+                           product.by_ferry("tensor", true, {matmul_kernel::tensor})};
+    table.add(product.label(),
+              run.measure(product.work("small matmul", "device"), cases, run.repeat(30, 2)));
+  }
+  table.print("Multiplying small matrices of floats on the GPU");
+}
+
+void measure_matmul_errors(bench_run& run, std::size_t side) {
+  text_table rows{{"", "cublasSgemm", "ferry", "tensor"}};
+  for (const auto& [name, values] :
+       {std::pair("normal", distribution::normal), std::pair("positive", distribution::positive),
+        std::pair("log-normal", distribution::log_normal)}) {
+    matrices product(side, side, side, true, values);
+    std::array cases{
+        product.matmul_case("cublasSgemm", true, [&] { cublas::multiply(product.on_gpu()); }),
+        product.by_ferry("ferry", true), product.by_ferry("tensor", true, {matmul_kernel::tensor})};
+    cases.front().skipped = cublas::skipped();
+    const workload work = product.work(fmt::format("{} matmul", name), "device");
+    auto& cells = rows.emplace_back(1, name);
+    for (const result& each : run.measure(work, cases, 1)) {
+      if (!each.verified) {
+        cells.push_back(each.skipped.empty() ? "WRONG" : each.skipped);
+        continue;
+      }
+      cells.push_back(fmt::format("{:.2e}", product.error_of(each.name)));
+      run.note(each.name, work.variant, "relative error", product.error_of(each.name));
+    }
+  }
+  print_table(fmt::format("Relative error against float64, {}, by distribution of values", side),
+              rows);
+}
+
 }  // namespace
 
 void measure_kernels(bench_run& run) {
@@ -117,6 +157,7 @@ void measure_kernels(bench_run& run) {
   if (run.options().size || on_host_backend()) {
     const std::size_t side = side_of_square(run.size(0, mib));
     measure_matmul(run, {side, side, side, true});
+    measure_matmul_errors(run, side_of_square(run.size(0, mib / 16)));
     return;
   }
   for (const std::size_t side : {4096U, 8192U, 4097U}) {
@@ -124,6 +165,8 @@ void measure_kernels(bench_run& run) {
   }
   measure_matmul(run, {1000, 3000, 5000, true});
   measure_matmul(run, {1000, 5000, 3000, true});
+  measure_small_matmuls(run);
+  measure_matmul_errors(run, 4096);
 }
 
 }  // namespace ferry::tools

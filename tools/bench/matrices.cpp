@@ -22,14 +22,36 @@ device_array<float> uploaded(const float* values, std::size_t count) {
   return gpu;
 }
 
+std::unique_ptr<float[]> drawn(std::size_t count, distribution kind, std::uint64_t seed) {
+  std::unique_ptr<float[]> values = random_floats(count);
+  if (kind == distribution::uniform) {
+    return values;
+  }
+  for_each_part(
+      count,
+      [&](std::size_t first, std::size_t part) {
+        std::mt19937_64 random(2 * first + seed);
+        std::normal_distribution<float> normal;
+        for (float& value : std::span(&values[first], part)) {
+          const float sample = normal(random);
+          value = kind == distribution::normal     ? sample
+                  : kind == distribution::positive ? std::abs(sample)
+                                                   : std::exp(sample);
+        }
+      },
+      sizeof(float));
+  return values;
+}
+
 }  // namespace
 
-matrices::matrices(std::size_t m, std::size_t n, std::size_t k, bool also_on_gpu)
+matrices::matrices(std::size_t m, std::size_t n, std::size_t k, bool also_on_gpu,
+                   distribution values)
     : m_(m),
       n_(n),
       k_(k),
-      a_(random_floats(m * k)),
-      b_(random_floats(k * n)),
+      a_(drawn(m * k, values, 0)),
+      b_(drawn(k * n, values, 1)),
       c_(random_floats(m * n)) {
   if (also_on_gpu) {
     gpu_a_ = uploaded(a_.get(), m * k);

@@ -12,10 +12,14 @@
 
 namespace ferry::tools {
 
+/// How the values of the operands are distributed. `positive` is the magnitude of `normal`.
+enum class distribution { uniform, normal, positive, log_normal };
+
 /// A product of random matrices in ordinary memory, and on the GPU if they are wanted there.
 class matrices {
  public:
-  matrices(std::size_t m, std::size_t n, std::size_t k, bool also_on_gpu);
+  matrices(std::size_t m, std::size_t n, std::size_t k, bool also_on_gpu,
+           distribution values = distribution::uniform);
 
   [[nodiscard]] float_product on_host() const { return {m_, n_, k_, a_.get(), b_.get(), c_.get()}; }
   [[nodiscard]] float_product on_gpu() {

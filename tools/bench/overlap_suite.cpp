@@ -181,8 +181,14 @@ void measure_add_from_host(bench_run& run, std::size_t bytes) {
       run.measure({"add", "both", 3 * bytes}, cases, run.repeat(3, 2)), "serial");
 }
 
-/// Returns the rate of ferry's kernel on the GPU's own memory.
-double measure_matmul(bench_run& run, std::size_t side) {
+/// One of ferry's kernels, and its rate on the GPU's own memory.
+struct kernel_rate {
+  std::string name;
+  matmul_kernel kernel;
+  double on_gpu = 0;
+};
+
+std::array<kernel_rate, 2> measure_matmul(bench_run& run, std::size_t side) {
   matrices product(side, side, side, true);
   const float_product host = product.on_host();
   const float_product gpu = product.on_gpu();
@@ -201,16 +207,24 @@ double measure_matmul(bench_run& run, std::size_t side) {
   for (bench_case& each : cases) {
     each.skipped = cublas::skipped();
   }
-  cases.push_back(product.by_ferry("ferry", false));
-  cases.push_back(product.by_ferry("ferry, all on the GPU", true));
+  std::array<kernel_rate, 2> kernels{
+      {{"ferry", matmul_kernel::tuned}, {"tensor", matmul_kernel::tensor}}};
+  for (const kernel_rate& each : kernels) {
+    cases.push_back(product.by_ferry(each.name, false, {each.kernel}));
+    cases.push_back(product.by_ferry(each.name + ", all on the GPU", true, {each.kernel}));
+  }
   const std::vector<result> results =
       run.measure(product.work("matmul", "both"), cases, run.repeat(3, 2));
   print_results(fmt::format("Multiplying floats from and to pageable memory, {}", side), results,
                 "serial");
-  return results.back().figure();
+  for (kernel_rate& each : kernels) {
+    each.on_gpu =
+        std::ranges::find(results, each.name + ", all on the GPU", &result::name)->figure();
+  }
+  return kernels;
 }
 
-void measure_huge_matmul(bench_run& run, double rate_on_gpu) {
+void measure_huge_matmul(bench_run& run, std::span<const kernel_rate> kernels) {
   constexpr std::size_t side = 32768;
   constexpr std::size_t limit = 4 * gib;
   if (side * side * sizeof(float) > largest_buffer()) {
@@ -220,15 +234,18 @@ void measure_huge_matmul(bench_run& run, double rate_on_gpu) {
     return;
   }
   matrices product(side, side, side, false);
-  const bench_case ours = product.by_ferry("ferry", false, {.device_memory_limit = limit});
-  const result outcome =
-      run.measure(product.work("held matmul", "both"), {&ours, 1}, run.repeat(1, 1)).front();
-  const double rate = outcome.figure();
+  text_table rows{{"", "TFLOP/s", "x all on the GPU, above"}};
+  for (const kernel_rate& each : kernels) {
+    const bench_case ours = product.by_ferry(each.name, false, {each.kernel, limit});
+    const result outcome =
+        run.measure(product.work("held matmul", "both"), {&ours, 1}, run.repeat(1, 1)).front();
+    rows.push_back(
+        {each.name, format_result(outcome), fmt::format("{:.2f}", outcome.figure() / each.on_gpu)});
+  }
   print_table(
       fmt::format("Multiplying floats from and to pageable memory, {}, in {} of device memory",
                   side, format_byte_size(limit)),
-      {{"", "TFLOP/s", "x all on the GPU, above"},
-       {"ferry", format_result(outcome), fmt::format("{:.2f}", rate / rate_on_gpu)}});
+      rows);
 }
 
 }  // namespace
@@ -237,9 +254,9 @@ void measure_overlap(bench_run& run) {
   const std::size_t bytes = detail::round_up(run.size(gib, 64 * mib), sizeof(word));
   measure_pipeline(run, bytes);
   measure_add_from_host(run, bytes);
-  const double rate_on_gpu = measure_matmul(run, side_of_square(run.size(256 * mib, mib)));
+  const auto kernels = measure_matmul(run, side_of_square(run.size(256 * mib, mib)));
   if (!run.options().size && !on_host_backend()) {
-    measure_huge_matmul(run, rate_on_gpu);
+    measure_huge_matmul(run, kernels);
   }
 }
 

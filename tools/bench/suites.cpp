@@ -19,7 +19,7 @@ std::span<const suite> all_suites() {
             measure_strided},
       suite{"batch", "10,000 scattered pieces in one call", measure_batch},
       suite{"alloc", "pinned allocation, and fill", measure_alloc},
-      suite{"kernels", "add, and the three matmuls beside cuBLAS, on the GPU", measure_kernels},
+      suite{"kernels", "add, and the four matmuls beside cuBLAS, on the GPU", measure_kernels},
       suite{"overlap", "jobs on host data: serial, with hand-written streams, and with ferry",
             measure_overlap},
       suite{"async",
