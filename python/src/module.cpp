@@ -3,6 +3,7 @@
 #include "call.hpp"
 #include "deferred_release.hpp"
 #include "dlpack.hpp"
+#include "file_views.hpp"
 #include "gil.hpp"
 #include "io/formats.hpp"
 #include "many_arrays.hpp"
@@ -271,6 +272,7 @@ NB_MODULE(_core, core) {
            [](std::string_view name) { return name_of(ferry::python::dtype_named(name)); });
   ferry::python::bind_conversions(core);
   ferry::python::bind_view(core);
+  ferry::python::bind_file_views(core);
   ferry::python::bind_calls(core);
   ferry::python::bind_devices(core);
 }

@@ -21,6 +21,8 @@ class input_file final : public file_access {
   [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }
   /// As it was on opening.
   [[nodiscard]] std::ptrdiff_t size() const noexcept { return size_; }
+  /// Its descriptor, which this object closes. Reads here neither use nor move its position.
+  [[nodiscard]] int number() const noexcept { return file_.get(); }
 
   /// Text of a header. The file is truncated if it ends before `what` does.
   [[nodiscard]] std::string text(std::ptrdiff_t offset, std::ptrdiff_t count,
