@@ -2,11 +2,12 @@
 
 from ferry import _core
 from ferry._array import Array
+from ferry._background_save import PendingSave
 from ferry._compress import compress
 from ferry._compressed_array import CompressedArray
 from ferry._copy import Transfer, copy, copy_async
 from ferry._copy_new import to_device, to_host
-from ferry._files import File, load, open, save
+from ferry._files import File, load, open, save, save_async
 from ferry._matmul import matmul
 from ferry._memory import PoolStats, empty, stats, trim
 from ferry._pin import Pinned, pin
@@ -19,6 +20,7 @@ __all__ = [
     "Array",
     "CompressedArray",
     "File",
+    "PendingSave",
     "Pinned",
     "PoolStats",
     "StoredArray",
@@ -33,6 +35,7 @@ __all__ = [
     "pin",
     "prefetch",
     "save",
+    "save_async",
     "stats",
     "to_device",
     "to_host",

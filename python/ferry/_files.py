@@ -1,41 +1,44 @@
-"""`.npy` and safetensors files."""
+"""The calls that read and write files."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ferry import _copy_new, _core, _dtypes, _frameworks, _messages, _places, _structure, _views
-from ferry._core import Kind
-from ferry._stored import StoredArray
-from ferry._structure import Structure
+from ferry import _background_save, _formats, _loading, _saving
+from ferry._background_save import PendingSave
+from ferry._stored import Contents
 
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _Progress = Callable[[int, int], object]
 
 
-class File(Mapping[str, StoredArray]):
-    """The arrays of a safetensors file or a sharded model, by name, from `open`.
+class File(Mapping[Any, Any]):
+    """The `StoredArray`s of a file or a sharded model, by name, from `open`.
+
+    A nested state has its containers and plain values around them.
 
     Attributes:
         metadata: The text that was saved with them.
     """
 
-    def __init__(self, arrays: dict[str, StoredArray], metadata: dict[str, str]) -> None:
+    def __init__(self, arrays: Mapping[Any, Any], metadata: dict[str, str]) -> None:
         """Not for users: `open` makes these."""
-        self._open_arrays: dict[str, StoredArray] | None = arrays
+        self._open_arrays: Mapping[Any, Any] | None = arrays
         self.metadata = metadata
 
     @property
-    def _arrays(self) -> dict[str, StoredArray]:
+    def _arrays(self) -> Mapping[Any, Any]:
         if self._open_arrays is None:
             raise ValueError("ferry: this file is closed; open it again")
         return self._open_arrays
 
-    def __getitem__(self, name: str) -> StoredArray:
+    def __getitem__(self, name: Any) -> Any:
+        if name not in self._arrays:  # A Counter or a defaultdict would make up a value.
+            raise KeyError(name)
         return self._arrays[name]
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self._arrays)
 
     def __len__(self) -> int:
@@ -73,31 +76,36 @@ def _reporter(progress: _Progress | bool | None) -> _Progress | None:
     return progress
 
 
+def _read(path: _Path, variant: str | None) -> Contents:
+    if not isinstance(variant, str | None):
+        raise TypeError(f"ferry: variant={variant!r} is not text; pass a name such as 'fp16'")
+    return _formats.read(os.fsdecode(_encoded(path)), variant)
+
+
 def open(path: _Path, *, variant: str | None = None) -> Any:
-    """Reads a file's names, shapes and types, and none of its data. It needs no GPU.
+    """Reads a file's structure, shapes and types, and leaves its arrays there. It needs no GPU.
 
     Args:
-        path: A `.npy` or safetensors file, whatever its name; or a sharded model's index file or
-            folder.
+        path: A `.npy`, `.npz`, safetensors or `torch.save` file, whatever its name; or a sharded
+            model's index file or folder.
         variant: Which of a folder's sets of weights to read, such as "fp16", as in transformers.
 
     Returns:
-        A `StoredArray` for a `.npy` file, and otherwise a `File` of them.
+        A `StoredArray` for one array, and a `File` for a dict. Any other state comes as it was
+        saved, with a `StoredArray` in the place of each array.
 
     Raises:
         OSError: If a file is missing or cannot be read.
-        ValueError: If it is damaged, or of another format.
+        ValueError: If it is damaged, of another format or a newer version, or needs arbitrary code.
     """
-    if not isinstance(variant, str | None):
-        raise TypeError(f"ferry: variant={variant!r} is not text; pass a name such as 'fp16'")
-    views, metadata = _core.read_contents(_encoded(path), variant or "")
-    arrays = {name: StoredArray(view) for name, view in views.items()}
-    return arrays[""] if metadata is None else File(arrays, metadata)
+    state, metadata, _ = _read(path, variant)
+    return File(state, metadata) if isinstance(state, Mapping) else state
 
 
 def load(
     path: _Path,
     *,
+    into: Any = None,
     device: Any = None,
     stream: Any = None,
     dtype: Any = None,
@@ -105,30 +113,33 @@ def load(
     variant: str | None = None,
     progress: _Progress | bool | None = None,
 ) -> Any:
-    """Loads the array of a `.npy` file, or a dict of all those in a model, as one batch.
+    """Loads what a file or a model's folder holds, as one batch. It is complete on return.
 
     Args:
         path: As for `open`, whose errors this raises too.
-        device: A GPU, by default the current one, or "cpu" for what `to_host` gives.
+        into: A state of the same structure, whose arrays are overwritten in place. A None or an
+            empty dict within it takes whatever the file has there, in new arrays beside the others.
+        device: For new arrays: a GPU, by default the current one, or "cpu" for what `to_host`
+            gives.
         stream: As for `to_device`.
         dtype: As for `to_device`.
         like: As for `to_device`. `numpy` implies "cpu".
         variant: As for `open`.
         progress: True for a bar on stderr, or a function that gets the bytes read and their
             total, ten times a second and at the end. It cancels by raising.
+
+    Returns:
+        The array or the structure that was saved. With `into`, new containers around its arrays
+        and the file's plain values; the containers of `into` do not change.
+
+    Raises:
+        ValueError: With every name, shape and type in which `into` differs. Nothing is written.
     """
-    report = _reporter(progress)
-    place = _places.place_of(device)
-    maker = _frameworks.for_like(like, _frameworks.FERRY)
-    if place == _places.HOST or (device is None and maker is _frameworks.NUMPY):
-        kind, number, maker = Kind.host, None, _frameworks.for_like(like, _frameworks.NUMPY)
-    else:
-        kind, number = Kind.device, _places.gpu_of(device)
-    opened = open(path, variant=variant)
-    stored = Structure(dict(opened) if isinstance(opened, File) else opened, "file")
-    return _copy_new.copy_to_new(
-        stored, kind, maker, device=number, stream=stream, dtype=dtype, progress=report
-    )
+    options = _loading.Options(device, stream, dtype, like, _reporter(progress))
+    contents = _read(path, variant)
+    if into is None:
+        return _loading.load_new(contents, options)
+    return _loading.load_into(os.fsdecode(path), contents, into, options)
 
 
 def save(
@@ -140,47 +151,60 @@ def save(
     dtype: Any = None,
     progress: _Progress | bool | None = None,
 ) -> None:
-    """Writes one array as a `.npy` file, or a dict of them as a safetensors file.
+    """Writes one array as a `.npy` file, or a dict or any nested state as a safetensors file.
 
-    On return the file is on disk. A failure or a kill leaves an earlier file whole.
+    It follows an earlier `save_async` to the same file, and on return the file is on disk. A
+    failure or a kill leaves an earlier file whole.
 
     Args:
         path: The file's name, used as it is.
-        x: An array in any memory and with any strides, or a dict from names to such arrays.
+        x: An array in any memory and with any strides; or dicts with text or integer keys, lists
+            and tuples of arrays, numbers, text, bytes and None. Arrays that share memory are stored
+            once, except in a flat dict from text to arrays, which is a plain safetensors file.
         metadata: Text to keep in a safetensors file.
         stream: As for `to_device`.
         dtype: As for `to_device`.
         progress: As for `load`.
 
     Raises:
+        TypeError: With the path of a value that cannot be stored. Nothing is written.
         OSError: If the file cannot be written, as on a full disk.
         ValueError: For a type that the format lacks, or a name that belies the format.
     """
-    named = isinstance(x, Mapping)
-    arrays = dict(x.items()) if named else {"": x}
-    if not named and metadata is not None:
-        raise ValueError("ferry.save: .npy holds no metadata; pass a dict, to write safetensors")
-    texts = dict(metadata or {})
-    for text in (*arrays, *texts, *texts.values()):
-        if not isinstance(text, str):
-            raise TypeError(f"ferry.save: names and metadata must be text, and {text!r} is not")
-        text.encode()  # Raises a ValueError for what is not Unicode.
-    for name, array in arrays.items():
-        is_container = not isinstance(_structure.role_of(array), _structure.Leaf)
-        if is_container or (named and not _views.is_array(array)):
-            raise TypeError(
-                f"ferry.save: {repr(name) if named else 'x'} is a {type(array).__name__}; "
-                "pass one array, or a flat dict of arrays"
-            )
-    wanted = None if dtype is None else _dtypes.name_of(dtype)
-    call = _views.begin_call(arrays.values(), stream)
-    stored = []
-    for name, array in arrays.items():
-        try:
-            view = _views.view_of(array, call)
-            stored.append((name, view, _dtypes.converted(view.dtype, wanted, one_of_many=named)))
-        except Exception as error:
-            if named:
-                _messages.name_member(error, f"x[{name!r}]")
-            raise
-    call.save(_encoded(path), stored, texts if named else None, _reporter(progress))
+    encoded, report = _encoded(path), _reporter(progress)
+    call, plan = _saving.plan_file(x, metadata, stream, dtype)
+    _background_save.WRITER.wait_for(encoded)
+    plan.write(call, encoded, report)
+
+
+def save_async(
+    path: _Path,
+    state: Any,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    stream: Any = None,
+    dtype: Any = None,
+) -> PendingSave:
+    """Copies a state to host memory, and writes it as `save` does while the program goes on.
+
+    The state may change as soon as this returns. There is one snapshot, which is kept for the next
+    save until `trim`, so this first waits for the write before it, and saves land in order. The
+    program's exit waits for the write. A failure that nobody waits for becomes a warning.
+
+    Args:
+        path: As for `save`.
+        state: As for `save`.
+        metadata: As for `save`.
+        stream: As for `to_device`. The snapshot follows the work that is queued there.
+        dtype: As for `to_device`.
+
+    Returns:
+        A handle whose `wait()` returns once the file is on disk, or raises what went wrong.
+
+    Raises:
+        TypeError, ValueError: With the path of a value that cannot be stored. Nothing is written.
+        MemoryError: If the host has no room for the snapshot.
+    """
+    encoded = _encoded(path)
+    call, plan = _saving.plan_file(state, metadata, stream, dtype)
+    return _background_save.WRITER.start(call, plan, encoded)

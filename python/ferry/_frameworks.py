@@ -34,6 +34,12 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any: ...
 
+    @abc.abstractmethod
+    def window_of(
+        self, whole: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        """An array that shares the memory of one from `new`. Offset and strides count bytes."""
+
     def upload_plainly(self, array: Any) -> Any:
         """A short way for one NumPy array and no options, or None to take the general one."""
         return None
@@ -69,6 +75,11 @@ class _Ferry(Framework):
 
     def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Array:
         return Array(View.new(kind, dtype, shape, device))
+
+    def window_of(
+        self, whole: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        return Array(_core.retyped(whole._view, offset, dtype, shape, strides))
 
     def upload_plainly(self, array: Any) -> Array | None:
         view = _core.upload(array)
@@ -118,6 +129,12 @@ class _NumPy(Framework):
             return np.empty(shape, _dtypes.in_numpy(dtype))
         return np.asarray(FERRY.new(kind, dtype, shape, device))
 
+    def window_of(
+        self, whole: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        data = whole.reshape(-1).view(np.uint8)
+        return np.ndarray(shape, _dtypes.in_numpy(dtype), data, offset, strides)
+
 
 class Torch(Framework):
     def __init__(self, torch: Any) -> None:
@@ -166,6 +183,14 @@ class Torch(Framework):
             number = self.current_device() if device is None else device
             return self._torch.empty(shape, dtype=own, device=self._torch.device("cuda", number))
         return self._torch.empty(shape, dtype=own, device="cpu", pin_memory=kind is Kind.pinned)
+
+    def window_of(
+        self, whole: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        tensor = whole.new_empty(0, dtype=getattr(self._torch, dtype))
+        size = tensor.element_size()
+        steps = [stride // size for stride in strides]
+        return tensor.set_(whole.untyped_storage(), offset // size, shape, steps)
 
     def plain_views(self, arrays: list[Any]) -> list[View] | None:
         return _tensors.plain_views(self._torch, arrays)
@@ -221,6 +246,13 @@ class CuPy(Framework):
             return NUMPY.new(kind, dtype, shape, device)
         with self._cupy.cuda.Device(device):
             return self._cupy.empty(shape, _dtypes.in_numpy(dtype))
+
+    def window_of(
+        self, whole: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        if isinstance(whole, np.ndarray):
+            return NUMPY.window_of(whole, dtype, offset, shape, strides)
+        return self._cupy.ndarray(shape, _dtypes.in_numpy(dtype), whole.data + offset, strides)
 
 
 FERRY: Framework = _Ferry()

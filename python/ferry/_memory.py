@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any, Literal, SupportsIndex
 
-from ferry import _core, _dtypes, _frameworks, _places, _views
+from ferry import _background_save, _core, _dtypes, _frameworks, _places, _views
 from ferry._core import Kind
 
 
@@ -84,4 +84,5 @@ def stats() -> PoolStats:
 
 def trim() -> None:
     """Returns all cached memory to the system. It waits for the work queued on the GPUs."""
+    _background_save.WRITER.release_memory()
     _core.trim()

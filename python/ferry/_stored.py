@@ -1,20 +1,30 @@
-"""An array that is still in its file."""
+"""Arrays that are still in their files."""
 
-from typing import NoReturn
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple, NoReturn
 
+import numpy as np
+
+from ferry import _core, _sharing
+from ferry._core import View
 from ferry._layout import Layout
+
+MAX_DEPTH: Final = 64
+_MAX_AXES: Final = 64
 
 
 class StoredArray(Layout):
     """An array in a file, from `open`: a source for `copy`, `to_device`, `to_host` and `save`.
 
-    Slicing reads nothing, and a copy reads only the slice. It keeps its file open.
+    Slicing reads nothing, and a copy reads only the slice. It keeps its file open. An array that
+    is compressed in its file is instead inflated into host memory when it is first used.
     """
 
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return f"ferry.StoredArray(shape={self.shape}, dtype={self._view.dtype})"
+        return f"ferry.StoredArray(shape={self.shape}, dtype={self.dtype})"
 
     def __enter__(self) -> "StoredArray":
         return self
@@ -24,3 +34,96 @@ class StoredArray(Layout):
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise TypeError("ferry: this array is still in its file; read it with ferry.to_host()")
+
+
+class DeferredArray(StoredArray):
+    """A stored array whose elements are fetched, or refused, when they are first needed."""
+
+    __slots__ = ("_dtype", "_fetch", "_fetched", "_shape")
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], fetch: Callable[[], View]
+    ) -> None:
+        self._shape, self._dtype, self._fetch = shape, dtype, fetch
+        self._fetched: View | None = None
+
+    @property
+    def _view(self) -> View:  # type: ignore[override]
+        if self._fetched is None:
+            self._fetched = self._fetch()
+        return self._fetched
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    @property
+    def T(self) -> Any:  # noqa: N802 - NumPy's name
+        return StoredArray(self._view).T
+
+    def __getitem__(self, key: Any) -> Any:
+        return StoredArray(self._view)[key]
+
+
+class Contents(NamedTuple):
+    """What a file holds.
+
+    Attributes:
+        state: A `StoredArray`, or nested containers of them and of plain values.
+        metadata: The text that was saved with it.
+        may_share: Whether its format lets arrays share bytes.
+    """
+
+    state: Any
+    metadata: dict[str, str]
+    may_share: bool
+
+
+def unreadable(path: str, cause: str) -> ValueError:
+    """The error for something wrong with what a file holds."""
+    return ValueError(f"ferry: cannot read '{path}': {cause}")
+
+
+def too_deep(path: str) -> ValueError:
+    return unreadable(path, f"its structure is nested past the limit of {MAX_DEPTH} levels")
+
+
+def part_within(
+    whole: View,
+    offset: int,
+    dtype: str,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    swapped: bool = False,
+) -> View | None:
+    """The array that a file describes within the dense `whole`, or None if it does not fit there.
+
+    The offset and strides count bytes. Without strides, the array is row-major.
+    """
+    size = _sharing.size_of(dtype)
+    numbers = [offset, *shape, *(strides or ())]
+    if not all(type(each) is int and abs(each) < 2**63 for each in numbers):
+        return None
+    if len(shape) > _MAX_AXES or min(shape, default=0) < 0:
+        return None
+    if math.prod(filter(None, shape)) * size >= 2**63:
+        return None
+    if 0 in shape:
+        return _core.retyped(whole, 0, dtype, shape)
+    if strides is None:
+        low, high = 0, math.prod(shape) * size
+    elif len(strides) == len(shape):
+        low, high = _sharing.reach(shape, strides, size)
+    else:
+        return None
+    if offset + low < 0 or offset + high > _sharing.dense_bytes(whole):
+        return None
+    return _core.retyped(whole, offset, dtype, shape, strides, swapped)

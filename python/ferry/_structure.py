@@ -140,6 +140,13 @@ class Structure:
             paths = [path for kind, path in _paths(self._root.children[0], "") if kind is leaf]
             _messages.name_member(error, self._name + paths[position])
 
+    def depth(self) -> int:
+        """The most containers that any one member lies within."""
+        levels, nodes = 0, [] if self._root is _ARRAY else [self._root]
+        while nodes := [each for node in nodes for each in node.children if type(each) is _Node]:
+            levels += 1
+        return levels
+
     def holds_only_numbers(self) -> bool:
         if self.arrays or not self.nested:
             return False

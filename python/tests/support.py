@@ -56,3 +56,24 @@ def run_python(program):
     return subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=False
     )
+
+
+def assert_same_state(actual, expected):
+    """Equal classes, keys in order, and bits. Arrays and tensors are compared as NumPy's."""
+    if isinstance(expected, dict):
+        assert (type(actual), list(actual)) == (type(expected), list(expected))
+        for key, member in expected.items():
+            assert_same_state(actual[key], member)
+    elif isinstance(expected, list | tuple):
+        assert type(actual) is type(expected)
+        for mine, theirs in zip(actual, expected, strict=True):
+            assert_same_state(mine, theirs)
+    elif hasattr(expected, "data_ptr"):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        raw = sys.modules["torch"].uint8
+        bits = [each.detach().cpu().flatten().contiguous().view(raw) for each in (actual, expected)]
+        assert_same(bits[0].numpy(), bits[1].numpy())
+    elif isinstance(expected, np.ndarray):
+        assert_same(actual, expected)
+    else:
+        assert (type(actual), repr(actual)) == (type(expected), repr(expected))

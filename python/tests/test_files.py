@@ -103,8 +103,6 @@ def test_errors_name_the_file_and_the_cause(tmp_path):
         ferry.load(path)
     with pytest.raises(ValueError, match="no type for bfloat16"):
         ferry.save(path, ferry.empty(1, "bfloat16"))
-    with pytest.raises(TypeError, match="flat dict"):
-        ferry.save(tmp_path / "a", {"a": {"b": np.ones(1)}})
     with pytest.raises(TypeError, match="must be text"):
         ferry.save(tmp_path / "a", {}, metadata={"step": 1})
     with pytest.raises(ValueError, match="null"):

@@ -34,8 +34,8 @@ file_format recognise(const input_file& source) {
   }
   if (start.starts_with("PK\x03\x04")) {
     refuse_file(source.path(),
-                "it is a zip archive, as NumPy's .npz and PyTorch's own files are; convert it to "
-                ".npy or safetensors");
+                "it is a zip archive, as NumPy's .npz and PyTorch's own files are; read it with "
+                "ferry's Python package, or convert it to .npy or safetensors");
   }
   if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
     refuse_file(source.path(), "it is UTF-16 text; save an index file as UTF-8");

@@ -1,0 +1,97 @@
+"""Turns what `save` is given into the arrays and metadata of a file."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ferry import _dtypes, _messages, _sharing, _state_format, _structure, _views
+from ferry._core import Call, View
+
+
+@dataclasses.dataclass(frozen=True)
+class FilePlan:
+    """All that goes into one file.
+
+    Attributes:
+        arrays: Each one's name, its elements and its type in the file.
+        metadata: That of a safetensors file, or None for a `.npy` file.
+    """
+
+    arrays: list[tuple[str, View, str]]
+    metadata: dict[str, str] | None
+
+    def write(
+        self, call: Call, path: bytes, progress: Callable[[int, int], object] | None = None
+    ) -> None:
+        """Writes and syncs the file, without the GIL."""
+        call.save(path, self.arrays, self.metadata, progress)
+
+
+def plan_file(
+    x: Any, metadata: Mapping[str, str] | None, stream: Any, dtype: Any
+) -> tuple[Call, FilePlan]:
+    """Checks every value, and returns the plan with the call that may read its arrays."""
+    is_lone = _is_leaf(x) and not isinstance(x, Mapping)
+    if is_lone and metadata is not None:
+        raise ValueError("ferry.save: .npy holds no metadata; pass a dict, to write safetensors")
+    texts = _checked_metadata(metadata or {})
+    wanted = None if dtype is None else _dtypes.name_of(dtype)
+    if is_lone:
+        call = _views.begin_call([x], stream)
+        view = _views.view_of(x, call)
+        stored_type = _dtypes.converted(view.dtype, wanted, one_of_many=False)
+        return call, FilePlan([("", view, stored_type)], None)
+    if isinstance(x, Mapping):
+        # Another kind of mapping may read a member each time that it is asked for one.
+        x = x if isinstance(x, dict) else dict(x.items())
+        if all(_is_named_array(*item) for item in x.items()):
+            for name in x:
+                name.encode()  # Raises a ValueError for what is not Unicode.
+            paths = [f"x[{name!r}]" for name in x]
+            call, views, dtypes = _views_of(list(x.values()), paths, stream, wanted)
+            return call, FilePlan(list(zip(x, views, dtypes, strict=True)), texts)
+    encoding = _state_format.Encoding(x)
+    call, views, dtypes = _views_of(encoding.arrays, encoding.paths, stream, wanted)
+    blocks = _sharing.shared_blocks(views, dtypes)
+    names, texts[_state_format.KEY] = encoding.finish(blocks)
+    arrays = [(name, each.source, each.dtype) for name, each in zip(names, blocks, strict=True)]
+    return call, FilePlan(arrays, texts)
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(_structure.role_of(value), _structure.Leaf)
+
+
+def _is_named_array(name: Any, value: Any) -> bool:
+    return isinstance(name, str) and _is_leaf(value) and _views.is_array(value)
+
+
+def _checked_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    texts = dict(metadata)
+    for text in (*texts, *texts.values()):
+        if not isinstance(text, str):
+            raise TypeError(f"ferry.save: metadata must be text, and {text!r} is not")
+        text.encode()  # Raises a ValueError for what is not Unicode.
+    if reserved := list(filter(_state_format.is_reserved, texts)):
+        raise ValueError(f"ferry.save: the metadata key {reserved[0]!r} is ferry's; use another")
+    return texts
+
+
+def _views_of(
+    arrays: list[Any], paths: list[str], stream: Any, wanted: str | None
+) -> tuple[Call, list[View], list[str]]:
+    call = _views.begin_call(arrays, stream)
+    views, dtypes = [], []
+    for array, path in zip(arrays, paths, strict=True):
+        try:
+            views.append(_views.view_of(array, call))
+            dtypes.append(_dtypes.converted(views[-1].dtype, wanted, one_of_many=True))
+            if dtypes[-1] == "complex128":
+                raise ValueError(
+                    "ferry.save: safetensors has no type for complex128; view it as float64, or "
+                    "save it alone as .npy"
+                )
+        except Exception as error:
+            _messages.name_member(error, path)
+            raise
+    return call, views, dtypes

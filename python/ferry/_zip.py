@@ -1,0 +1,110 @@
+"""Where the members of a zip archive lie, as in NumPy's and PyTorch's files."""
+
+import contextlib
+import copy
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, Final
+
+import numpy as np
+
+from ferry import _core, _stored
+from ferry._core import View
+
+# The fixed part of a member's own header, which ends with the lengths of the two parts after it.
+_LOCAL_HEADER: Final = struct.Struct("<4s22xHH")
+_ENCRYPTED: Final = 1
+# No deflated stream grows by more than this.
+_MAX_INFLATION: Final = 1032
+_BYTES_INFLATED_AT_ONCE: Final = 4 << 20
+
+
+class Archive:
+    """An open zip archive. Every fault in it is a ValueError that names the file.
+
+    Attributes:
+        path: The file's name, for messages.
+        file: The file, which stays open as long as the archive.
+        members: Its files, by name.
+    """
+
+    def __init__(self, path: str, whole: View, file: BinaryIO) -> None:
+        """`whole` and `file` are the same open file."""
+        self.path, self.file, self._whole = path, file, whole
+        with self._refusing_damage():
+            self._zip = zipfile.ZipFile(file)
+        self.members = {each.filename: each for each in self._zip.infolist() if not each.is_dir()}
+        for member in self.members.values():
+            self._require_readable(member)
+
+    def _require_readable(self, member: zipfile.ZipInfo) -> None:
+        methods = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
+        if member.compress_type not in methods or member.flag_bits & _ENCRYPTED:
+            raise self.bad_member(
+                member, "is encrypted, or neither stored nor deflated; unpack it and zip it again"
+            )
+        growth = 1 if is_stored(member) else _MAX_INFLATION
+        if member.file_size > member.compress_size * growth:
+            raise self.bad_member(member, "declares more bytes than it holds; the file is damaged")
+        if not 0 <= member.header_offset <= self._whole.shape[0] - member.compress_size:
+            raise self.bad_member(member, "lies outside the file, which is damaged")
+
+    def bad_member(self, member: zipfile.ZipInfo, fault: str) -> ValueError:
+        return _stored.unreadable(self.path, f"its member {member.filename!r:.200} {fault}")
+
+    @contextlib.contextmanager
+    def _refusing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
+            cause = f"its zip archive is truncated or damaged ({error}); download or write it again"
+            raise _stored.unreadable(self.path, cause) from None
+
+    def start_of(self, member: zipfile.ZipInfo, count: int) -> bytes:
+        """The first bytes of a member, at most `count`."""
+        if is_stored(member):
+            return os.pread(self.file.fileno(), min(count, member.file_size), self._offset(member))
+        with self._refusing_damage(), self._zip.open(member) as stream:
+            return stream.read(count)
+
+    def read(self, member: zipfile.ZipInfo) -> memoryview:
+        """All of a member, in host memory."""
+        # zipfile stops at the declared size, and so would not show that more follows.
+        unbounded = copy.copy(member)
+        unbounded.file_size = 2**63
+        data = np.empty(member.file_size, np.uint8).data
+        with self._refusing_damage(), self._zip.open(unbounded) as stream:
+            for start in range(0, len(data), _BYTES_INFLATED_AT_ONCE):
+                part = data[start : start + _BYTES_INFLATED_AT_ONCE]
+                if stream.readinto(part) != len(part):  # type: ignore[attr-defined]
+                    raise self.bad_member(member, "ends before its declared size; it is damaged")
+            if stream.read(1):
+                raise self.bad_member(
+                    member, f"inflates past its declared size of {len(data)} bytes; it is damaged"
+                )
+        return data
+
+    def bytes_of(self, member: zipfile.ZipInfo) -> View:
+        """A member's bytes: still in the file if it is stored, and otherwise inflated."""
+        if not is_stored(member):
+            inflated = View.of_buffer(self.read(member).toreadonly())
+            assert inflated is not None
+            return inflated
+        return _core.retyped(self._whole, self._offset(member), "uint8", [member.file_size])
+
+    def _offset(self, member: zipfile.ZipInfo) -> int:
+        """Where a stored member's bytes start, which zipfile does not say."""
+        header = os.pread(self.file.fileno(), _LOCAL_HEADER.size, member.header_offset)
+        magic, *lengths = _LOCAL_HEADER.unpack(header.ljust(_LOCAL_HEADER.size, b"\0"))
+        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        if magic != b"PK\x03\x04" or start + member.file_size > self._whole.shape[0]:
+            raise self.bad_member(member, "is not where the archive says; the file is damaged")
+        return start
+
+
+def is_stored(member: zipfile.ZipInfo) -> bool:
+    """Whether a member's bytes lie in the file as they are."""
+    return member.compress_type == zipfile.ZIP_STORED

@@ -1,0 +1,153 @@
+"""The files of `torch.save`. PyTorch reads their structure, always with `weights_only=True`."""
+
+import io
+import pickle
+import re
+import zipfile
+from typing import Any, BinaryIO, Final
+
+import torch
+
+from ferry import _dtypes, _frameworks, _stored
+from ferry._core import View
+from ferry._stored import Contents, StoredArray
+from ferry._structure import Structure
+from ferry._zip import Archive
+
+# What PyTorch needs to read a structure. Without ".format_version", it looks up where each storage
+# lies, instead of computing where its own writer would have put it.
+_STRUCTURE_MEMBERS: Final = ("data.pkl", "version", ".data/version")
+
+
+def read_archive(archive: Archive) -> Contents:
+    """The state in a zip archive, whose tensors stay in the file where that is possible."""
+    members = {name.partition("/")[2]: member for name, member in archive.members.items()}
+    if "constants.pkl" in members:
+        raise _stored.unreadable(
+            archive.path, "it is a TorchScript program, which can run code; save its state_dict()"
+        )
+    is_big_endian = "byteorder" in members and bytes(archive.read(members["byteorder"])) == b"big"
+    located = None if is_big_endian else _locate_tensors(archive, members)
+    return located or read_whole(archive.path, archive.file)
+
+
+def read_whole(path: str, file: BinaryIO) -> Contents:
+    """Has PyTorch read the tensors too, into host memory."""
+    file.seek(0)
+    structure = _take_apart(path, _unpickle(path, file, "cpu"))
+    arrays = []
+    for position, array in enumerate(structure.arrays):
+        try:
+            if isinstance(array, torch.Tensor):
+                array = array.resolve_conj().resolve_neg()
+            view = (_frameworks.owner_of(array) or _frameworks.NUMPY).view_of(array)
+        except (TypeError, ValueError) as error:
+            structure.name_member(error, position)
+            cause = str(error).removeprefix("ferry: ")
+            raise _stored.unreadable(path, f"{cause}, after reading it with torch.load") from None
+        view.read_only = True
+        arrays.append(StoredArray(view))
+    return Contents(structure.rebuild(arrays, structure.movables), {}, True)
+
+
+def _locate_tensors(archive: Archive, members: dict[str, zipfile.ZipInfo]) -> Contents | None:
+    """The state with no tensor read, or None if it holds more than ordinary tensors can say."""
+    outline, member_at = _outline(archive, members)
+    try:
+        state = _unpickle(archive.path, outline, "meta")
+    except ValueError as error:
+        # Quantized tensors, for one, cannot be built on the meta device.
+        if isinstance(error.__cause__, pickle.UnpicklingError):
+            raise
+        return None
+    structure = _take_apart(archive.path, state)
+    if structure.unopened or structure.movables:
+        return None
+    storages: dict[int, View] = {}
+    arrays = []
+    for tensor in structure.arrays:
+        offset = _storage_offset(tensor)
+        if offset is None or offset not in member_at:
+            return None
+        if offset not in storages:
+            storages[offset] = archive.bytes_of(member_at[offset])
+        size = tensor.element_size()
+        try:
+            dtype = _dtypes.name_of(tensor.dtype)
+        except TypeError:
+            return None
+        strides = [stride * size for stride in tensor.stride()]
+        start = tensor.storage_offset() * size
+        view = _stored.part_within(storages[offset], start, dtype, tuple(tensor.shape), strides)
+        if view is None:
+            raise archive.bad_member(
+                member_at[offset], "is too short for its tensor; it is damaged"
+            )
+        arrays.append(StoredArray(view))
+    return Contents(structure.rebuild(arrays, ()), {}, True)
+
+
+def _outline(
+    archive: Archive, members: dict[str, zipfile.ZipInfo]
+) -> tuple[io.BytesIO, dict[int, zipfile.ZipInfo]]:
+    """A copy of the archive with empty storages, and the real member for each of their offsets.
+
+    On the meta device PyTorch notes each storage's offset, which then names its member, however
+    the real archive was packed.
+    """
+    outline = io.BytesIO()
+    member_at = {}
+    with zipfile.ZipFile(outline, "w") as writer:
+        for name, member in members.items():
+            if name in _STRUCTURE_MEMBERS:
+                writer.writestr(zipfile.ZipInfo(f"archive/{name}"), archive.read(member))
+            elif name.startswith("data/"):
+                writer.writestr(zipfile.ZipInfo(f"archive/{name}"), b"")
+                member_at[outline.tell()] = member
+    outline.seek(0)
+    return outline, member_at
+
+
+def _storage_offset(tensor: Any) -> int | None:
+    """Where PyTorch found an ordinary tensor's storage. Older releases do not say."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return None
+    if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested:
+        return None
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def _unpickle(path: str, file: BinaryIO, device: str) -> Any:
+    try:
+        return torch.load(file, map_location=device, weights_only=True, mmap=False)
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise _stored.unreadable(path, _cause_of(error)) from error
+
+
+def _cause_of(error: Exception) -> str:
+    text = str(error)
+    if not isinstance(error, pickle.UnpicklingError):
+        return f"it is truncated or damaged ({error!r:.200}); download or write it again"
+    if needed := re.search(r"GLOBAL (\S+)", text):
+        return (
+            f"it needs {needed[1]:.200}, which could run arbitrary code, and none was run; save "
+            "only tensors and plain values, or allow a class that you trust with "
+            "torch.serialization.add_safe_globals()"
+        )
+    detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+    return (
+        f"PyTorch cannot read it with weights_only=True ({detail:.200}); it is damaged, needs "
+        "arbitrary code, or was not saved with the default pickle_protocol"
+    )
+
+
+def _take_apart(path: str, state: Any) -> Structure:
+    try:
+        structure = Structure(state, "file", expect_array=False)
+    except ValueError:
+        raise _stored.too_deep(path) from None
+    if structure.depth() > _stored.MAX_DEPTH:
+        raise _stored.too_deep(path)
+    return structure
