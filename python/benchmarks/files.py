@@ -1,4 +1,4 @@
-"""Measures ferry's loads and saves beside safetensors', on a GPU. It takes a folder to write in."""
+"""Measures ferry's loads and saves beside their peers, on a GPU. It takes a folder to write in."""
 
 import os
 import pathlib
@@ -7,22 +7,23 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
-from measure import GIB, Case, finished, race, report_extra_memory, start
+from measure import GIB, Case, finished, pinned_upload, race, report_extra_memory, start
 
 import ferry
 
 Model = dict[str, Any]
 
 
-def make_model() -> Model:
-    """2 GiB of 64 matrices, each with a small vector, as a transformer has."""
+def make_model(layers: int = 64) -> Model:
+    """Matrices of 32 MiB, each with a small vector, as a transformer has."""
     shapes = {"weight": (4096, 4096), "bias": (4096,)}
     return {
         f"{layer}.{name}": torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-        for layer in range(64)
+        for layer in range(layers)
         for name, shape in shapes.items()
     }
 
@@ -60,9 +61,42 @@ def measure_loads(model: Model, path: pathlib.Path) -> None:
         "ferry like=torch": lambda _: ferry.load(path, like=torch),
     }
     cases = {name: Case(way, lambda _, loaded: equal(loaded, model)) for name, way in ways.items()}
-    pinned = torch.randint(256, (2 * GIB,), dtype=torch.uint8, device="cuda").cpu().pin_memory()
-    link = Case(lambda _: pinned.cuda(), lambda _, arrived: torch.equal(arrived.cpu(), pinned))
-    race("Loading a cached 2 GiB", 2 * GIB, {"pinned": link} | cases, 5)
+    race("Loading a cached 2 GiB", 2 * GIB, {"pinned": pinned_upload(2 * GIB)} | cases, 5)
+
+
+def measure_archives(model: Model, folder: pathlib.Path) -> None:
+    pt, npz = folder / "model.pt", folder / "model.npz"
+    torch.save(model, pt)
+    # NumPy has no bfloat16, so its file holds the same bits as integers.
+    bits = {name: tensor.view(torch.int16) for name, tensor in model.items()}
+    np.savez(npz, **{name: tensor.cpu().numpy() for name, tensor in bits.items()})
+    os.sync()
+
+    def by_torch(mmap: bool) -> Any:
+        return finished(torch.load(pt, map_location="cuda", weights_only=True, mmap=mmap))
+
+    def by_numpy(_: int) -> Any:
+        with np.load(npz) as file:
+            return finished({name: torch.from_numpy(file[name]).cuda() for name in file})
+
+    def is_model(_: int, loaded: Model) -> bool:
+        return equal(loaded, model)
+
+    def is_bits(_: int, loaded: Model) -> bool:
+        return equal(loaded, bits)
+
+    link = {"pinned": pinned_upload(2 * GIB)}
+    cases = {
+        "torch.load": Case(lambda _: by_torch(mmap=False), is_model),
+        "torch.load mmap": Case(lambda _: by_torch(mmap=True), is_model),
+        "ferry like=torch": Case(lambda _: ferry.load(pt, like=torch), is_model),
+    }
+    race("Loading a cached .pt of 2 GiB", 2 * GIB, link | cases, 5)
+    cases = {
+        "np.load and upload": Case(by_numpy, is_bits),
+        "ferry like=torch": Case(lambda _: ferry.load(npz, like=torch), is_bits),
+    }
+    race("Loading a cached, stored .npz of 2 GiB", 2 * GIB, link | cases, 5)
 
 
 def measure_slices(model: Model, path: pathlib.Path, axis: str) -> None:
@@ -95,6 +129,7 @@ def main() -> None:
         path = pathlib.Path(folder, "model.safetensors")
         measure_saves(model, path)
         measure_loads(model, path)
+        measure_archives(model, path.parent)
         measure_slices(model, path, "rows")
         measure_slices(model, path, "columns")
         report_extra_memory("loading and saving 2 GiB", lambda: ferry.save(path, ferry.load(path)))

@@ -65,6 +65,12 @@ def finished(result: Any) -> Any:
     return result
 
 
+def pinned_upload(nbytes: int) -> Case:
+    """The link's own speed: one copy of random bytes from pinned memory."""
+    pinned = torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda").cpu().pin_memory()
+    return Case(lambda _: pinned.cuda(), lambda _, arrived: torch.equal(arrived.cpu(), pinned))
+
+
 def _resident_bytes() -> int:
     with open("/proc/self/statm") as status:
         return int(status.read().split()[1]) * 4096
