@@ -252,7 +252,7 @@ TEST_F(Compressed, GoesToAndFromImagesFilesRowTablesAndItsOwnKind) {
   std::vector<floats> rows(table_rows, floats(table_columns));
   std::array<compressed_array<float, 2>, 4> next;
   std::ranges::generate(next, [&] { return compressed_array<float, 2>(parked.extents()); });
-  copy(file(folder / "values.npy").as<float, 2>(), next[0]);
+  copy(open(folder / "values.npy").get<float, 2>(), next[0]);
   copy(next[0], image);
   copy(image, next[1]);
   copy(next[1], rows);
