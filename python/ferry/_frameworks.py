@@ -99,6 +99,11 @@ class _Compressed(Framework):
     def new(self, kind: Kind, dtype: str, shape: Sequence[int], device: int | None) -> Any:
         return CompressedArray(View.new_compressed(dtype, shape))
 
+    def window_of(
+        self, whole: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        return CompressedArray(_core.retyped(whole._view, offset, dtype, shape, strides))
+
 
 class _NumPy(Framework):
     def plain_views(self, arrays: list[Any]) -> list[View] | None:

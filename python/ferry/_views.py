@@ -127,7 +127,7 @@ def _through_cuda_interface(array: Any, call: Call) -> View:
 
 def _through_numpy(array: Any) -> View:
     if not is_array(array):
-        raise TypeError(
-            f"ferry: {type(array).__name__} is not an array; make one with numpy.asarray()"
-        )
+        has_state = hasattr(array, "state_dict")
+        advice = "pass its state_dict()" if has_state else "make one with numpy.asarray()"
+        raise TypeError(f"ferry: {type(array).__name__} is not an array; {advice}")
     return _frameworks.NUMPY.view_of(np.asarray(array))

@@ -32,11 +32,12 @@ array_view retyped(array_view whole, std::ptrdiff_t offset, std::string_view nam
   detail::typed_array& part = whole.side;
   part.type = dtype_named(name);
   part.swapped = swapped && size_of(part.type) > 1;
-  if (part.stored.file == nullptr) {
+  if (part.is_memory()) {
     part.elements = layout_at(part.elements.data + offset, part.type, shape, strides);
     return whole;
   }
   part.stored.offset += static_cast<std::uint64_t>(offset);
+  part.compressed.offset += static_cast<std::size_t>(offset);
   part.elements = detail::dense_array(nullptr, part.type, shape).elements;
   if (strides) {
     part.elements.strides = *strides;
@@ -46,8 +47,11 @@ array_view retyped(array_view whole, std::ptrdiff_t offset, std::string_view nam
 
 std::pair<std::uintptr_t, std::uint64_t> location_of(const array_view& array) {
   const detail::typed_array& side = array.side;
-  if (side.stored.file == nullptr) {
+  if (side.is_memory()) {
     return {0, reinterpret_cast<std::uintptr_t>(side.elements.data)};
+  }
+  if (side.compressed.store != nullptr) {
+    return {reinterpret_cast<std::uintptr_t>(side.compressed.store.get()), side.compressed.offset};
   }
   return {reinterpret_cast<std::uintptr_t>(side.stored.file.get()), side.stored.offset};
 }

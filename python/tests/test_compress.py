@@ -87,6 +87,23 @@ def test_floats_convert_on_the_cpu_and_files_work_on_both_sides(tmp_path):
     assert_same(loaded["b"], narrow[::-1])
 
 
+def test_a_checkpoint_keeps_compressed_arrays_apart_and_restores_them(tmp_path):
+    first, second = weights((90, 200), seed=1), weights((90, 200), seed=2)
+    parked = ferry.compress([first, second])
+    state = {"both": parked, "tied": parked[0], "rows": [each[40:] for each in parked]}
+    ferry.save_async(tmp_path / "state.safetensors", state).wait()
+    back = ferry.to_host(ferry.load(tmp_path / "state.safetensors"))
+    arrays = [*back["both"], back["tied"], *back["rows"]]
+    for actual, expected in zip(
+        arrays, [first, second, first, first[40:], second[40:]], strict=True
+    ):
+        assert_same(actual, expected)
+    ferry.save(tmp_path / "swapped.safetensors", [second, first])
+    ferry.load(tmp_path / "swapped.safetensors", into=parked)
+    assert_same(ferry.to_host(parked[0]), second)
+    assert_same(ferry.to_host(parked[1]), first)
+
+
 def test_tied_destinations_do_not_hide_compressed_ones():
     values, tied = weights(100, "f4"), np.zeros(100, "f4")
     parked = [ferry.empty(100, kind="compressed") for _ in range(2)]
