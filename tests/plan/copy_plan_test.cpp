@@ -125,6 +125,23 @@ TEST_F(Plan, OfABatchHasOneStepForEachRouteWithTheStreamsFirst) {
                                       "8000 bytes, pageable -> device 1: staged up, converted"}));
 }
 
+TEST_F(Plan, OfACompressedCopyCodesWhereTheOtherSideIs) {
+  compressed_array<float, 2> parked(1024, 1024);
+  const auto step_into_parked = [&](area where) {
+    detail::copy_description copy;
+    add(copy, matrix(where), parked);
+    return steps_of(copy);
+  };
+  EXPECT_EQ(step_into_parked(first_gpu), strings{"4194304 bytes, device 0 -> compressed: encode"});
+  EXPECT_EQ(step_into_parked(pageable_area),
+            strings{"4194304 bytes, pageable -> compressed: encode on cpu"});
+  EXPECT_EQ(step_of(parked, matrix(first_gpu)), "4194304 bytes, compressed -> device 0: decode");
+  EXPECT_EQ(step_of(parked, matrix(pageable_area)), "4194304 bytes, compressed -> pageable: cpu");
+  // The GPU would fetch a whole tile for each element of a column.
+  EXPECT_EQ(step_of(parked.select(1, 0), matrix(first_gpu).select(0, 0)),
+            "4096 bytes in 1024 runs, compressed -> device 0: staged up");
+}
+
 TEST_F(Plan, UnderCaptureTakesOnlyWhatAGraphCanReplay) {
   options.capturing = true;
   EXPECT_EQ(step_of(matrix(first_gpu).select(1, 0), matrix(pinned_area).select(1, 0)),

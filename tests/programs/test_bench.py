@@ -71,6 +71,16 @@ def test_all_runs_every_listed_suite_and_verifies_its_bytes():
     assert list(pathlib.Path().iterdir()) == [pathlib.Path("a")]
 
 
+def test_compress_reports_the_ratio_of_each_type():
+    ferry("bench", "compress", "--size", "1M", "--repeat", 1, "--json", "a")
+    rows = [each for each in read("a")["results"] if not each.get("skipped")]
+    assert all(each["verified"] for each in rows)
+    ratios = {each["variant"]: each["median"] for each in rows if each["case"] == "ferry"}
+    # The entropy of a normal value's exponent allows 1.51.
+    assert 1.45 < ratios["bf16 ratio"] < 1.52
+    assert 0.99 < ratios["random bytes ratio"] <= 1
+
+
 @on_gpu
 def test_the_hierarchy_verifies_every_probe():
     ferry("bench", "hierarchy", "--repeat", 1, "--json", "a")

@@ -25,6 +25,7 @@ std::span<const suite> all_suites() {
       suite{"async",
             "copy_async of pageable memory beside pinned: calls, speed, overlap and CPU time",
             measure_async},
+      suite{"compress", "compressed host memory beside pinned copies and nvCOMP", measure_compress},
       suite{"file", "2 GiB from the page cache and the disk, and to the disk", measure_file},
   };
   return suites;
