@@ -31,11 +31,23 @@ struct tile_encoding {
 };
 
 /// Decodes one contiguous range of an array. All its pointers are to memory of the GPU.
+///
+/// When the CPU's share of a staged upload fails, its stream runs on, with stale bytes in place of
+/// the tiles and their offsets. So a decoder skips any tile that would lead it out of bounds.
 struct tile_decoding {
+  /// Whether a tile of `bytes` can be stored in `size` bytes at `stored + start`.
+  [[nodiscard]] FERRY_HOST_DEVICE bool is_in_bounds(std::uint64_t start, std::uint64_t size,
+                                                    unsigned bytes) const noexcept {
+    return format.can_take(bytes, size) && start % tile_alignment == 0 && start <= stored_bytes &&
+           start + size <= stored_bytes;
+  }
+
   /// Some tiles of a log, and their offsets.
   const std::byte* stored;
   const std::uint64_t* offsets;
   std::byte* dst;
+  /// The room at `stored`.
+  std::uint32_t stored_bytes;
   /// The one of those tiles in which the range starts.
   std::uint32_t first_tile;
   /// The range, and the end of its last tile, in bytes from the start of the first tile's values.

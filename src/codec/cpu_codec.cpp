@@ -12,9 +12,6 @@
 namespace ferry::detail {
 namespace {
 
-/// Every symbol may be an escape, of half a word.
-constexpr unsigned max_stream_words = values_per_tile / streams_per_tile / 2;
-
 /// Byte `n` of each rotated value is in plane `n`.
 using byte_planes = std::array<std::array<std::uint8_t, values_per_tile>, 4>;
 
@@ -156,8 +153,10 @@ void decode_tile(tile_format format, std::span<const std::byte> stored,
     positions[stream] = 32 * word_count;
     word_count += header.stream_words[stream];
   }
-  // The streams of a tile that has shrunk are smaller than its top bytes.
-  std::uint32_t words[values_per_tile / sizeof(std::uint32_t)];
+  if (format.stored_size(static_cast<unsigned>(values.size()), word_count) != stored.size()) {
+    return;
+  }
+  std::uint32_t words[max_words_read];
   std::memcpy(words, stored.data() + sizeof(header), (word_count + 1) * sizeof(std::uint32_t));
 
   // Going from stream to stream lets the CPU overlap their chains of dependent loads.

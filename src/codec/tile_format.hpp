@@ -26,6 +26,11 @@ inline constexpr unsigned values_per_tile = 8192;
 inline constexpr unsigned values_per_group = 8;
 inline constexpr unsigned streams_per_tile = 32;
 inline constexpr unsigned tile_alignment = 16;
+/// Every value may need an escape, of half a word.
+inline constexpr unsigned max_stream_words = values_per_tile / streams_per_tile / 2;
+/// The streams of a tile that has shrunk are smaller than its top bytes. Arbitrary bytes in their
+/// place can lead a decoder past their end, by the length of one stream.
+inline constexpr unsigned max_words_read = values_per_tile / 4 + max_stream_words;
 /// How many of a tile's exponents can have a codeword. The others follow an escape codeword.
 inline constexpr unsigned ranked_exponents = 15;
 
@@ -80,6 +85,12 @@ struct tile_format {
                                                                  unsigned words) const noexcept {
     const unsigned coded = planes_offset(words) + padded(planes_bytes(bytes));
     return coded < padded(bytes) ? coded : padded(bytes);
+  }
+  /// Whether some tile of `bytes` has that stored size.
+  [[nodiscard]] FERRY_HOST_DEVICE constexpr bool can_take(unsigned bytes,
+                                                          std::uint64_t size) const noexcept {
+    return size % tile_alignment == 0 && size <= padded(bytes) &&
+           (size == padded(bytes) || (exponent_bits != 0 && size >= stored_size(bytes, 0)));
   }
 };
 

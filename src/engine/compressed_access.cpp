@@ -18,6 +18,7 @@ class open_arrays final : public compressed_access {
       : plan_(plan), sources_(plan.compressed.size()) {
     for (std::size_t number = 0; number < sources_.size(); ++number) {
       const auto& [array, which] = plan.compressed[number];
+      stores_.push_back(array.store);
       if (which == side::src) {
         sources_[number] = {contents_of(array), format_of(array.type), array.array_bytes};
       } else if (array.store->captured) {
@@ -42,6 +43,10 @@ class open_arrays final : public compressed_access {
 
   void decode(const copy_step& step, stream_order& order, const feeder_jobs* jobs) override {
     if (plan_.options.capturing) {
+      // A graph can own its scratch memory only if that comes from a pool.
+      if (!order.gpu().properties(step.device()).has_pools) {
+        refuse_capture("a copy from a compressed array on a GPU without memory pools");
+      }
       for (const compressed_use& each : plan_.compressed) {
         each.whole.store->captured = true;
       }
@@ -81,6 +86,7 @@ class open_arrays final : public compressed_access {
     }
     written_.clear();
     sources_.clear();
+    stores_.clear();
   }
 
  private:
@@ -154,6 +160,9 @@ class open_arrays final : public compressed_access {
   }
 
   const copy_plan& plan_;
+  /// A feeder may be the plan's last owner. It must not be an array's, since releasing one can
+  /// unpin memory, and a feeder never calls CUDA.
+  std::vector<std::shared_ptr<compressed_store>> stores_;
   /// By their numbers. The entries of destinations are empty.
   std::vector<compressed_source> sources_;
   std::vector<std::shared_ptr<const compressed_contents>> written_;

@@ -19,6 +19,7 @@ slot_contents::slot_contents(const coded_chunk& chunk, std::span<const compresse
   }
   for (fetch& each : fetches_) {
     place(each);
+    each.end = bytes_;
   }
 }
 
@@ -65,6 +66,7 @@ std::vector<tile_decoding> slot_contents::decodings(const std::byte* slot,
         {.stored = slot + tiles.stored,
          .offsets = reinterpret_cast<const std::uint64_t*>(slot + tiles.offsets),
          .dst = range.memory != nullptr ? range.memory : packed + range.packed_offset,
+         .stored_bytes = narrow(tiles.end - tiles.stored),
          .first_tile = narrow(source.contents->first_tile + range.first_tile() - tiles.first_tile),
          .begin = narrow(range.begin - origin),
          .end = narrow(range.end - origin),

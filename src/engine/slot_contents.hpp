@@ -44,6 +44,7 @@ class slot_contents {
     /// Places in the slot.
     std::size_t offsets = 0;
     std::size_t stored = 0;
+    std::size_t end = 0;
   };
 
   void place(fetch& tiles);

@@ -6,6 +6,7 @@
 #include <ferry/error.hpp>
 
 #include <algorithm>
+#include <vector>
 
 namespace ferry::detail {
 namespace {
@@ -56,8 +57,13 @@ compressed_pool::block compressed_pool::take(std::size_t bytes, std::size_t at_l
 std::optional<compressed_pool::block> compressed_pool::take_pinned(std::size_t bytes,
                                                                    std::size_t at_least) {
   backend& gpu = active_backend();
-  if (const std::optional<block> found = reuse(gpu.current_device(), bytes, at_least)) {
-    return found;
+  const context here = context::current(gpu);
+  while (const std::optional<block> found = reuse(here.device(), bytes, at_least)) {
+    if (found->pinned_by == here) {
+      return found;
+    }
+    note_reset(found->data);
+    give_back(found->data, found->bytes);
   }
   const std::size_t wanted = next_slab_size(bytes, at_least);
   std::unique_ptr<pinned_block> made = pin_slab(wanted, gpu);
@@ -108,8 +114,9 @@ std::size_t compressed_pool::unused_pinned_bytes() const {
 
 std::size_t compressed_pool::next_slab_size(std::size_t bytes, std::size_t at_least) const {
   const std::scoped_lock lock(mutex_);
-  const std::size_t usual = slab_bytes_ + bytes <= large_slab / 2 ? small_slab : large_slab;
-  return std::max(usual, round_up(at_least, small_slab));
+  // One small array that outlives its neighbours keeps its whole slab pinned.
+  const bool is_small = bytes <= small_slab / 2 || slab_bytes_ + bytes <= large_slab / 2;
+  return std::max(is_small ? small_slab : large_slab, round_up(at_least, small_slab));
 }
 
 std::optional<compressed_pool::block> compressed_pool::reuse(int device, std::size_t bytes,
@@ -131,6 +138,20 @@ std::optional<compressed_pool::block> compressed_pool::reuse(int device, std::si
   const block taken = cut(data, available, bytes);
   mark_used(device, data, available);
   return taken;
+}
+
+void compressed_pool::note_reset(std::byte* data) {
+  const std::scoped_lock lock(mutex_);
+  slab& owner = slab_at(data)->second;
+  const std::vector<std::pair<std::byte*, std::size_t>> ranges(
+      free_.lower_bound(owner.data()), free_.lower_bound(owner.data() + owner.size()));
+  for (const auto& [start, bytes] : ranges) {
+    mark_used(owner.device(), start, bytes);
+  }
+  owner.was_reset = true;
+  for (const auto& [start, bytes] : ranges) {
+    mark_free(no_device, start, bytes);
+  }
 }
 
 compressed_pool::block compressed_pool::take_from_new(slab made, std::size_t bytes) {

@@ -45,10 +45,14 @@ class compressed_pool {
   struct slab {
     std::unique_ptr<pinned_block> pinned;
     page_mapping pageable;
+    /// Whether a reset of its device has unpinned it.
+    bool was_reset = false;
 
     [[nodiscard]] std::byte* data() const { return pinned ? pinned->data() : pageable.data(); }
     [[nodiscard]] std::size_t size() const { return pinned ? pinned->size() : pageable.size(); }
-    [[nodiscard]] int device() const { return pinned ? pinned->home().device() : no_device; }
+    [[nodiscard]] int device() const {
+      return pinned && !was_reset ? pinned->home().device() : no_device;
+    }
   };
   using slab_table = std::map<std::byte*, slab>;
 
@@ -56,6 +60,8 @@ class compressed_pool {
 
   [[nodiscard]] std::size_t next_slab_size(std::size_t bytes, std::size_t at_least) const;
   [[nodiscard]] std::optional<block> reuse(int device, std::size_t bytes, std::size_t at_least);
+  /// Makes the free ranges of the slab at `data` count as pageable from now on.
+  void note_reset(std::byte* data);
   [[nodiscard]] block take_from_new(slab made, std::size_t bytes);
 
   // These need the mutex.

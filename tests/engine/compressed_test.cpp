@@ -183,6 +183,45 @@ TEST(Codec, ComesCloseToTheEntropyOfNormalValues) {
   }
 }
 
+TEST(Codec, StaysInBoundsOnTheStaleBytesOfAFailedUpload) {
+  std::mt19937_64 random(4);
+  const stream queue;
+  for (int round = 0; round < 60; ++round) {
+    const float_type kind = one_of(random, float_types);
+    const detail::tile_format format = detail::format_of(kind.type);
+    const bytes values = as_type(normal_floats(detail::values_per_tile, random()), kind);
+    bytes tile(values.size());
+    tile.resize(encode_tile(format, values, tile.data()));
+    std::vector<std::uint64_t> offsets{0, tile.size()};
+    // The noise starts before the header, within it, or after it.
+    const auto intact = one_of(random, std::array<std::ptrdiff_t, 4>{0, 16, 48, 48});
+    std::ranges::copy(random_bytes(tile.size() - static_cast<std::size_t>(intact), random()),
+                      tile.begin() + intact);
+    if (round % 2 == 0) {
+      offsets[1] = one_of(random, std::array<std::uint64_t, 5>{0, 32, tile.size() - 16,
+                                                               tile.size() + 16, random()});
+    }
+    const block stored({memory_kind::device}, tile);
+    device_array<std::uint64_t> table(2);
+    copy(offsets, table);
+    const block target({memory_kind::device}, bytes(values.size() + 64));
+    const auto size = static_cast<std::uint32_t>(values.size());
+    const detail::tile_decoding job{.stored = stored.data(),
+                                    .offsets = table.data(),
+                                    .dst = target.data(),
+                                    .stored_bytes = static_cast<std::uint32_t>(tile.size()),
+                                    .first_tile = 0,
+                                    .begin = 0,
+                                    .end = size,
+                                    .values_end = size,
+                                    .format = format};
+    detail::active_backend().decode({&job, 1}, queue);
+    queue.synchronize();
+    const bytes after = target.contents();
+    ASSERT_EQ(bytes(after.end() - 64, after.end()), bytes(64));
+  }
+}
+
 constexpr int table_rows = 150;
 constexpr int table_columns = 700;
 
@@ -361,6 +400,21 @@ TEST_F(Compressed, KeepsOldContentsForAnUploadThatIsStillQueued) {
   EXPECT_EQ(through_gpu(parked, values.size()), newer);
 }
 
+TEST_F(Compressed, IsReleasedByTheWaitingThreadAndNeverByAFeeder) {
+  floats on_host(values.size());
+  copy_async(parked, on_host, queue).wait();
+  const std::weak_ptr store = parked.slice(0, 0, 1).as_operand().compressed->store;
+  gate held(queue);
+  const transfer running = copy_async(parked, on_host, queue);
+  parked = {};
+  held.open();
+  // The feeder ends one copy before it starts the next.
+  copy_async(gpu, values, queue).wait();
+  EXPECT_FALSE(store.expired());
+  running.wait();
+  EXPECT_TRUE(store.expired());
+}
+
 TEST_F(Compressed, CountsAgainstTheBudgetAtItsStoredSize) {
   const std::size_t before = stats().pinned_in_use;
   compressed_array<float, 2> second(parked.extents());
@@ -486,6 +540,33 @@ TEST_F(Compressed, GivesEachReaderTheContentsOfOneWriter) {
   const std::jthread first(work, 1.0F);
   const std::jthread second(work, 2.0F);
   work(3);
+}
+
+TEST(Reset, KeepsACompressedArrayAndPinsTheNextOne) {
+  const floats values = normal_floats(20000);
+  compressed_array<float> survivor(values.size());
+  copy(values, survivor);
+  simulator() != nullptr ? simulator()->reset_device() : check(cudaDeviceReset());
+  device_array<float> gpu(values.size());
+  copy(survivor, gpu);
+  compressed_array<float> next(values.size());
+  copy(gpu, next);
+  fill(gpu, 0.0F);
+  // Only pinned memory can be captured.
+  const stream queue;
+  capture(queue, [&] { static_cast<void>(copy_async(next, gpu, queue)); })();
+  EXPECT_EQ(peek_values(gpu.data(), gpu.size()), values);
+}
+
+TEST(CompressedPool, PinsLittleForSmallArraysThatOutliveTheirNeighbours) {
+  detail::compressed_pool& pool = detail::compressed_pool::get();
+  std::vector<std::byte*> blocks(400);
+  std::ranges::generate(blocks, [&] { return pool.take(256 * kib, 256 * kib).data; });
+  std::byte* survivor = blocks.back();
+  blocks.pop_back();
+  std::ranges::for_each(blocks, [&](std::byte* data) { pool.give_back(data, 256 * kib); });
+  EXPECT_LT(pool.unused_pinned_bytes(), 2 * mib);
+  pool.give_back(survivor, 256 * kib);
 }
 
 TEST(CompressedPool, NeverGivesOutAByteTwiceAndEndsEmpty) {

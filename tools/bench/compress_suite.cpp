@@ -80,13 +80,25 @@ class compress_bench {
     compressed_array<bf16> parked(bytes_ / sizeof(bf16));
     const std::span source = as<bf16>(device_.source);
     comparison table;
-    for (const bool waits : {true, false}) {
+    struct method {
+      const char* variant;
+      bool waits;
+      /// Whether the copy must pin the array's memory, as a program's first one does.
+      bool pins;
+    };
+    for (const method how :
+         {method{"bf16 by copy", true, false}, method{"bf16 by copy_async", false, false},
+          method{"bf16 into new memory", true, true}}) {
       const bench_case ours{
           .name = "ferry",
-          .run = [&] { waits ? copy(source, parked) : copy_async(source, parked, queue_).wait(); },
+          .run =
+              [&] { how.waits ? copy(source, parked) : copy_async(source, parked, queue_).wait(); },
           .prepare =
               [&](bool checked) {
-                if (checked) {
+                if (how.pins) {
+                  parked = compressed_array<bf16>(source.size());
+                  trim();
+                } else if (checked) {
                   poison(device_.destination);
                   copy(as<bf16>(device_.destination), parked);
                 }
@@ -99,8 +111,7 @@ class compress_bench {
               }};
       const std::array cases{case_into(pinned_.destination, "pinned", [&] { copy_pinned(false); }),
                              ours};
-      const std::string variant = waits ? "bf16 by copy" : "bf16 by copy_async";
-      table.add(variant, run_.measure({variant, "down", bytes_}, cases, repeat_));
+      table.add(how.variant, run_.measure({how.variant, "down", bytes_}, cases, repeat_));
     }
     table.print("Downloads, in original bytes");
   }
@@ -150,17 +161,18 @@ class compress_bench {
     constexpr detail::tile_format format = detail::format_of(dtype::bfloat16);
     const std::size_t tiles = format.tiles_in(bytes_);
     device_array<std::byte> stored(tiles * format.tile_bytes());
-    device_array<std::uint64_t> offsets(tiles + 1);
+    device_array<std::uint64_t> offsets(tiles + detail::divide_up(bytes_, chunk_));
     device_array<detail::tile_header> headers(tiles);
-    std::vector<detail::encoder_input> inputs;
     std::vector<detail::tile_decoding> jobs;
     for (std::size_t first = 0; first < bytes_; first += chunk_) {
       const auto size = static_cast<std::uint32_t>(std::min(chunk_, bytes_ - first));
-      inputs.push_back({device_.source.data() + first, size, format});
-      jobs.push_back({stored.data(), offsets.data(), device_.destination.data() + first,
-                      static_cast<std::uint32_t>(format.tiles_in(first)), 0, size, size, format});
+      std::byte* slot = stored.data() + first;
+      std::uint64_t* table = offsets.data() + format.tiles_in(first) + jobs.size();
+      const detail::encoder_input input{device_.source.data() + first, size, format};
+      gpu.encode({{&input, 1}, nullptr, table, headers.data(), slot}, queue_);
+      jobs.push_back({slot, table, device_.destination.data() + first, detail::padded(size), 0, 0,
+                      size, size, format});
     }
-    gpu.encode({inputs, nullptr, offsets.data(), headers.data(), stored.data()}, queue_);
     queue_.synchronize();
     std::optional<nvcomp_array> peer = make_peer(dtype::bfloat16);
     if (peer) {

@@ -6,14 +6,15 @@ namespace ferry::detail {
 namespace {
 
 /// The start of a coded tile. Each lane reads its stream a word at a time, which would cost a
-/// transaction for each lane in global memory. The streams of a tile that has shrunk always fit.
+/// transaction for each lane in global memory.
 struct alignas(tile_alignment) cached_streams {
   tile_header header;
-  std::uint32_t words[values_per_tile / sizeof(std::uint32_t)];
+  std::uint32_t words[max_words_read];
 };
 
 /// One tile's part of a `tile_decoding`.
 struct wanted_tile {
+  /// Null for a tile that is out of bounds.
   const std::byte* stored;
   unsigned stored_size;
   unsigned size;
@@ -27,9 +28,12 @@ __device__ wanted_tile find_tile(const tile_decoding& job, unsigned number) {
   const std::uint64_t* offsets = job.offsets + job.first_tile + number;
   const unsigned first = number * job.format.tile_bytes();
   const unsigned begin = max(job.begin, first);
-  return {job.stored + (offsets[0] - job.offsets[0]),
-          static_cast<unsigned>(offsets[1] - offsets[0]),
-          job.format.size_of_tile(job.values_end - first),
+  const std::uint64_t start = offsets[0] - job.offsets[0];
+  const std::uint64_t stored_size = offsets[1] - offsets[0];
+  const unsigned size = job.format.size_of_tile(job.values_end - first);
+  return {job.is_in_bounds(start, stored_size, size) ? job.stored + start : nullptr,
+          static_cast<unsigned>(stored_size),
+          size,
           job.dst + (begin - job.begin),
           begin - first,
           job.format.size_of_tile(job.end - first)};
@@ -89,6 +93,9 @@ __global__ void __launch_bounds__(threads_per_tile_block)
   const unsigned job = jobs.job_of(tile_index());
   const tile_format format = jobs.jobs[job].format;
   const wanted_tile tile = find_tile(jobs.jobs[job], tile_index() - jobs.first_tile[job]);
+  if (tile.stored == nullptr) {
+    return;
+  }
   if (tile.stored_size == padded(tile.size)) {
     copy_uncoded(tile);
     return;
@@ -103,6 +110,9 @@ __global__ void __launch_bounds__(threads_per_tile_block)
   decoder_table& table = tables[warp_index()];
   table.fill(streams.header, format, {lane_index(), streams_per_tile});
   const stream_start start(streams.header.stream_words[lane_index()]);
+  if (tile_format::planes_offset(start.total) != planes_offset) {
+    return;
+  }
   __syncwarp();
   with_group_type(format, [&](auto type) {
     decode_stream<decltype(type)>(tile, format,

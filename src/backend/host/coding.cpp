@@ -50,10 +50,13 @@ void run_decoding(const tile_decoding& job, const kernel_memory& gpu) {
   for (std::size_t number = 0; number < tiles; ++number) {
     const std::size_t first = number * format.tile_bytes();
     const std::size_t tile = job.first_tile + number;
-    decode_tile(format,
-                gpu.at(job.stored + (offsets[tile] - offsets[0]), offsets[tile + 1] - offsets[tile],
-                       tile_alignment),
-                {values.data() + first, format.size_of_tile(job.values_end - first)});
+    const std::uint64_t start = offsets[tile] - offsets[0];
+    const std::uint64_t size = offsets[tile + 1] - offsets[tile];
+    const unsigned bytes = format.size_of_tile(job.values_end - first);
+    if (job.is_in_bounds(start, size, bytes)) {
+      decode_tile(format, gpu.at(job.stored + start, size, tile_alignment),
+                  {values.data() + first, bytes});
+    }
   }
   const std::span wanted = std::span(values).subspan(job.begin, job.end - job.begin);
   std::ranges::copy(wanted, gpu.at(job.dst, wanted.size()).data());
