@@ -24,10 +24,12 @@ void erase_and_add(A& a, B& b, C& c, stream_ref stream, completion until) {
 
 }  // namespace detail
 
-/// Sets `c` to `a + b` on the GPU, and waits for it. Integers wrap around.
+/// Sets `c` to `a + b` on the GPU, after the work queued on the default stream, and waits for it.
 ///
-/// Each operand may be in any memory and have any strides; those on the host are streamed through
-/// the GPU in pieces. `c` may be `a` or `b` itself.
+/// The operands share one element type: `float`, `double`, or an integer of 32 or 64 bits. Integers
+/// wrap around. Each operand may be in any memory and have any strides; those on the host are
+/// streamed through the GPU in pieces. `c` may be `a` or `b` itself. To broadcast an input, give it
+/// a stride of 0.
 ///
 /// @throws invalid_argument if the shapes differ, or `c` partly overlaps an input; nothing is
 ///         written.
@@ -37,7 +39,10 @@ void add(const A& a, const B& b, C&& c) {
   detail::erase_and_add(a, b, c, {nullptr, Zero}, detail::completion::everything);
 }
 
-/// Adds in the order of `stream`. On return ferry has finished with host and managed memory.
+/// Sets `c` to `a + b`, after the work queued on `stream`.
+///
+/// On return ferry has finished with host and managed memory. A sum of device arrays may still be
+/// running, and a graph can capture it. Operands and errors are those of `add(a, b, c)`.
 template <class A, class B, class C>
   requires detail::addable<A, B, C>
 void add(const A& a, const B& b, C&& c, stream_ref stream) {

@@ -93,10 +93,12 @@ struct function {
 
 inline namespace customisation {
 
-/// The `view` of a ferry array, contiguous range, C array, Thrust vector or mdspan.
+/// `as_view(container)` gives the `view` of a ferry array, contiguous range, C array, Thrust vector
+/// or mdspan. The container must outlive the view.
 ///
-/// To add a container, declare `as_view(Container&)` and `as_view(const Container&)` in the
-/// container's own namespace, each returning a `ferry::view`.
+/// ferry's functions call this on the arrays that they are given. To make them accept a container
+/// of your own, declare `as_view(Container&)` and `as_view(const Container&)` in the container's
+/// namespace, each returning a `ferry::view`.
 inline constexpr detail::view_lookup::function as_view{};
 
 }  // namespace customisation

@@ -19,16 +19,25 @@ class copy_description;
 FERRY_API transfer copy(const batch& pieces, cudaStream_t stream, completion until);
 }  // namespace detail
 
-/// Many copies to run as one, in no order among themselves. It holds addresses, not data, so it
-/// can be run again, and destroyed as soon as the call that runs it returns.
+/// A list of copies that run as one, in no order among themselves. Move-only.
+///
+/// A batch holds addresses, not data. It can be run again, and may be destroyed as soon as the call
+/// that runs it returns. The memory that it names must stay alive until the copy has ended.
 class FERRY_API batch {
  public:
+  /// An empty batch.
   batch() noexcept;
+  /// Takes the copies of `other`, which becomes empty.
   batch(batch&& other) noexcept;
+  /// Replaces this batch's copies with those of `other`, which becomes empty.
   batch& operator=(batch&& other) noexcept;
+  /// Frees the list. It does not wait for a copy in flight.
   ~batch();
 
-  /// Adds any pair that `copy` takes, except a CUDA array or a temporary that owns its elements.
+  /// Adds a copy from `src` to `dst`. No element is read or written until the batch is run.
+  ///
+  /// It takes any pair that `copy` takes, except a CUDA array or a temporary that owns its
+  /// elements.
   ///
   /// @throws invalid_argument as `copy` does; the batch is then unchanged.
   template <class Src, class Dst>
@@ -39,6 +48,9 @@ class FERRY_API batch {
                  detail::holder_for<Dst>(dst).get());
   }
 
+  /// Adds a copy of `bytes` bytes between raw pointers to any memory.
+  ///
+  /// @throws invalid_argument if the size overflows, or a pointer is null and `bytes` is not 0.
   void add_bytes(const void* src, void* dst, std::size_t bytes);
 
  private:
@@ -50,18 +62,23 @@ class FERRY_API batch {
   std::unique_ptr<detail::copy_description> description_;
 };
 
-/// Runs a batch, under the rules of the `copy` of two arrays.
+/// Runs every copy in `pieces`, after the work queued on the default stream, and waits for them.
 ///
-/// @throws invalid_argument if a destination overlaps another piece; nothing is written.
+/// @throws invalid_argument if a destination overlaps a source or another destination; nothing is
+///         written.
 template <detail::stream_zero Zero = detail::callers_stream_zero>
 void copy(const batch& pieces) {
   detail::copy(pieces, stream_ref(nullptr, Zero).get(), detail::completion::everything);
 }
 
+/// Runs every copy in `pieces`, after the work queued on `stream`. On return ferry has finished
+/// with host and managed memory; copies between device arrays may still be running.
 inline void copy(const batch& pieces, stream_ref stream) {
   detail::copy(pieces, stream.get(), detail::completion::host_memory);
 }
 
+/// Starts every copy in `pieces`, after the work queued on `stream`, under the rules of
+/// `copy_async(src, dst)`. The arrays must outlive the transfer, but the batch need not.
 [[nodiscard]] inline transfer copy_async(const batch& pieces, stream_ref stream = {nullptr}) {
   return detail::copy(pieces, stream.get(), detail::completion::nothing);
 }

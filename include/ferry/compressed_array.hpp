@@ -48,18 +48,21 @@ constexpr dtype coded_type() {
 
 }  // namespace detail
 
-/// Elements of a `compressed_array`, as a source for `copy`, which reads only the tiles that hold
-/// them. It slices as a `view` does, and keeps the array alive.
+/// Part of a `compressed_array`, as a source for `copy`, which reads only the tiles that hold it.
+///
+/// It slices as a `view` does, and keeps the array's memory alive. It cannot be a destination.
 template <class T, int Rank>
 class compressed_view {
  public:
+  /// The type of the elements.
   using value_type = T;
+  /// The number of axes.
   static constexpr int rank = Rank;
 
   /// A view of no elements.
   compressed_view() = default;
 
-  /// For `compressed_array`.
+  /// @private For `compressed_array`.
   compressed_view(detail::compressed_position start, const dims<Rank>& extents,
                   const dims<Rank>& strides) noexcept
       : start_(std::move(start)), positions_(&origin, extents, strides) {}
@@ -71,9 +74,9 @@ class compressed_view {
   /// The number of elements.
   [[nodiscard]] std::size_t size() const noexcept { return positions_.size(); }
 
-  /// Every `step`th position of `axis`, from `begin` up to `end`.
+  /// Every `step`th position of `axis` from `begin` up to, but without, `end`.
   ///
-  /// @throws invalid_argument if they are out of range.
+  /// @throws invalid_argument if an argument is out of range.
   [[nodiscard]] compressed_view slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
                                       std::ptrdiff_t step = 1) const {
     return part(positions_.slice(axis, begin, end, step));
@@ -88,7 +91,7 @@ class compressed_view {
     return part(positions_.select(axis, index));
   }
 
-  /// For `copy`.
+  /// @private For `copy`.
   [[nodiscard]] detail::operand as_operand() const noexcept {
     detail::operand side{.elements = detail::layout_of(positions_), .compressed = &start_};
     side.elements.element_bytes = sizeof(T);
@@ -113,44 +116,53 @@ class compressed_view {
 
 /// Host memory that holds its elements compressed, without loss. Move-only.
 ///
-/// Only `copy` can reach the elements. The GPU codes them, so they cross the link faster than
-/// pinned memory does, with no work for the CPU. bf16 shrinks by a third, and fp16, fp32 and fp8 by
-/// a sixth. Other types, and values that do not shrink, are stored as they are.
+/// Only `copy` can reach the elements. The GPU encodes and decodes them, so they cross the link
+/// faster than pinned memory does, with no work for the CPU. bf16 shrinks by a third, and fp16,
+/// fp32 and fp8 by a sixth. Other types, and values that do not shrink, are stored as they are.
 ///
-/// A copy into the array replaces all its contents, and a copy from it reads those of the last copy
-/// into it that was called, on whichever stream. It takes no memory until it is written, and may be
-/// destroyed while copies are in flight. Once a graph has captured a copy from it, it must outlive
-/// that graph's launches, and cannot be written again.
+/// A copy into the array replaces all its contents. A copy from it reads what the most recently
+/// called copy into it wrote, whichever streams the two are on. The array takes no memory until it
+/// is written, and `copy` refuses to read it before then. It may be destroyed while copies are in
+/// flight.
+///
+/// Once a graph has captured a copy from the array, the array must outlive that graph's launches,
+/// and cannot be written again.
 template <class T, int Rank = 1>
 class compressed_array {
   static_assert(std::is_trivially_copyable_v<T> && !std::is_const_v<T>,
                 "an array owns elements that can be copied and written as bytes");
 
  public:
+  /// The type of the elements.
   using value_type = T;
+  /// The number of axes.
   static constexpr int rank = Rank;
 
   /// An array of no elements.
   compressed_array() = default;
 
-  /// Takes the length of each axis.
+  /// An array with the given length on each axis, slowest first, and no contents yet.
   ///
-  /// @throws invalid_argument if one is negative, or their product overflows.
+  /// @throws invalid_argument if an extent is negative, or the elements would take 1 TiB or more.
   template <std::integral... Extents>
     requires(sizeof...(Extents) == Rank && Rank > 0)
   explicit compressed_array(Extents... extents) : compressed_array(dims<Rank>(extents...)) {}
 
-  /// The same, with the extents in one piece: `compressed_array(other.extents())`.
+  /// An array with the extents in one argument: `compressed_array(other.extents())`.
   explicit compressed_array(const dims<Rank>& extents)
       : all_(detail::make_compressed(detail::bytes_of({extents.data(), Rank}, sizeof(T)),
                                      detail::coded_type<T>()),
              extents, view<const T, Rank>(nullptr, extents).strides()) {}
 
+  /// Takes the contents of `other`, which is left with no elements.
   compressed_array(compressed_array&& other) noexcept : all_(std::exchange(other.all_, {})) {}
+  /// Releases this array's contents and takes those of `other`.
   compressed_array& operator=(compressed_array&& other) noexcept {
     all_ = std::exchange(other.all_, {});
     return *this;
   }
+
+  /// Releases the memory, once no view and no copy in flight uses it.
   ~compressed_array() = default;
 
   /// The length of each axis.
@@ -161,29 +173,29 @@ class compressed_array {
   [[nodiscard]] std::size_t size() const noexcept { return all_.size(); }
   /// Whether it has no elements.
   [[nodiscard]] bool empty() const noexcept { return size() == 0; }
-  /// The bytes in the original elements.
+  /// The number of bytes that the elements take when they are not compressed.
   [[nodiscard]] std::size_t size_bytes() const noexcept { return size() * sizeof(T); }
 
-  /// The host memory that it takes, which is 0 until it is written. This waits for a `copy_async`
-  /// that is writing it.
+  /// The bytes of host memory that the array takes, which is 0 until it is written. This waits for
+  /// a `copy_async` that is writing it.
   [[nodiscard]] std::size_t stored_bytes() const {
     return detail::stored_bytes_of(all_.as_operand().compressed->store.get());
   }
 
-  /// As for `compressed_view`.
+  /// A range of `axis` as a source for `copy`; see `compressed_view::slice`.
   [[nodiscard]] compressed_view<T, Rank> slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
                                                std::ptrdiff_t step = 1) const {
     return all_.slice(axis, begin, end, step);
   }
 
-  /// As for `compressed_view`.
+  /// One position of `axis` as a source for `copy`; see `compressed_view::select`.
   [[nodiscard]] auto select(int axis, std::ptrdiff_t index) const
     requires(Rank > 0)
   {
     return all_.select(axis, index);
   }
 
-  /// All its elements, as a source.
+  /// A view of all the elements.
   operator const compressed_view<T, Rank>&() const noexcept { return all_; }
 
  private:
@@ -245,6 +257,9 @@ struct operand_holder<const compressed_selection<T, Rank>> {
 }  // namespace detail
 
 /// The listed positions of the first axis of a compressed array or view, as a source for `copy`.
+///
+/// `positions` is any host range of integers, and is copied. `copy` refuses a position that is out
+/// of range. The result keeps the array's memory alive.
 template <detail::compressed Source,
           std::ranges::forward_range Positions = std::initializer_list<std::int64_t>>
   requires(Source::rank > 0 && std::integral<std::ranges::range_value_t<Positions>>)

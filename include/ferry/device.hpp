@@ -6,15 +6,20 @@
 
 namespace ferry {
 
-/// A GPU, by its CUDA ordinal. Its own type, so that it is never taken for an extent.
+/// A GPU, by its CUDA ordinal. It is a type of its own so that it is never taken for an extent.
 class device_id {
  public:
   /// No device: what a default-constructed or moved-from array reports.
   constexpr device_id() = default;
+
+  /// The GPU that `cudaSetDevice(ordinal)` would choose. The calls that use it check that it
+  /// exists.
   constexpr explicit device_id(int ordinal) noexcept : ordinal_(ordinal) {}
 
+  /// The ordinal, for CUDA calls.
   [[nodiscard]] constexpr int get() const noexcept { return ordinal_; }
 
+  /// Whether both name the same device.
   friend constexpr bool operator==(device_id, device_id) = default;
 
  private:
@@ -28,6 +33,8 @@ inline constexpr device_id cpu{cudaCpuDeviceId};
 [[nodiscard]] FERRY_API int device_count();
 
 /// The calling thread's current GPU, as `cudaSetDevice` left it.
+///
+/// @throws no_device if the machine has no GPU or no driver.
 [[nodiscard]] FERRY_API device_id current_device();
 
 }  // namespace ferry

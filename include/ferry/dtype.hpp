@@ -19,36 +19,58 @@ namespace ferry {
 
 /// An element type that is known only at run time, as in a file. Names follow NumPy and PyTorch.
 enum class dtype {
+  /// `bool`, in one byte.
   boolean,
+  /// A signed integer of 8 bits.
   int8,
+  /// A signed integer of 16 bits.
   int16,
+  /// A signed integer of 32 bits.
   int32,
+  /// A signed integer of 64 bits.
   int64,
+  /// An unsigned integer of 8 bits, or `std::byte`.
   uint8,
+  /// An unsigned integer of 16 bits.
   uint16,
+  /// An unsigned integer of 32 bits.
   uint32,
+  /// An unsigned integer of 64 bits.
   uint64,
+  /// IEEE half precision: `__half`.
   float16,
+  /// The upper 16 bits of a `float`: `__nv_bfloat16`.
   bfloat16,
+  /// IEEE single precision: `float`.
   float32,
+  /// IEEE double precision: `double`.
   float64,
+  /// `std::complex<float>`.
   complex64,
+  /// `std::complex<double>`. The safetensors format lacks it.
   complex128,
+  /// 4 exponent bits and 3 mantissa bits, with no infinity: `__nv_fp8_e4m3`.
   float8_e4m3fn,
+  /// 4 exponent bits and 3 mantissa bits, with no infinity and no negative zero.
   float8_e4m3fnuz,
+  /// 5 exponent bits and 2 mantissa bits: `__nv_fp8_e5m2`.
   float8_e5m2,
+  /// 5 exponent bits and 2 mantissa bits, with no infinity and no negative zero.
   float8_e5m2fnuz,
+  /// An unsigned power of two, which the microscaling formats use as a scale.
   float8_e8m0fnu,
-  /// Two values packed in a byte.
+  /// Two 4-bit floats, packed in one byte.
   float4_e2m1fn_x2,
-  /// Four values packed in three bytes.
+  /// Four 6-bit floats with 2 exponent bits each, packed in three bytes.
   float6_e2m3fn_x4,
+  /// Four 6-bit floats with 3 exponent bits each, packed in three bytes.
   float6_e3m2fn_x4,
 };
 
+/// The name that NumPy and PyTorch use for `type`, such as "float32" or "bool".
 [[nodiscard]] FERRY_API std::string_view name_of(dtype type);
 
-/// The bytes in one element.
+/// The number of bytes in one element. For a packed type, an element is the whole group of values.
 [[nodiscard]] FERRY_API std::size_t size_of(dtype type);
 
 namespace detail {
@@ -80,6 +102,7 @@ constexpr dtype find_dtype() {
 
 }  // namespace detail
 
+/// The `dtype` of the C++ type `T`. It does not compile for a type that has none, such as a struct.
 template <class T>
 inline constexpr dtype dtype_of = detail::find_dtype<std::remove_cv_t<T>>();
 

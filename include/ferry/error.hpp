@@ -10,7 +10,7 @@
 
 namespace ferry {
 
-/// The base of every error that ferry throws.
+/// The base of every error that ferry throws. `what()` gives the cause.
 class FERRY_API error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -37,6 +37,7 @@ class FERRY_API no_device : public error {
 /// A file could not be read or written. An earlier file of that name is unchanged.
 class FERRY_API file_error : public error {
  public:
+  /// An error whose `code()` is `code` and whose `what()` is `message`.
   file_error(std::error_code code, const std::string& message) : error(message), code_(code) {}
 
   /// What the system reported. Empty if the file's contents are at fault.
@@ -46,11 +47,14 @@ class FERRY_API file_error : public error {
   std::error_code code_;
 };
 
-/// Any other failure of a CUDA call.
+/// A CUDA call failed, for a reason other than those of `out_of_memory` and `no_device`. The
+/// message says if the error is sticky, which means that the process can no longer use the GPU.
 class FERRY_API cuda_error : public error {
  public:
+  /// An error whose `code()` is `code` and whose `what()` is `message`.
   cuda_error(cudaError_t code, const std::string& message) : error(message), code_(code) {}
 
+  /// The status that CUDA returned.
   [[nodiscard]] cudaError_t code() const noexcept { return code_; }
 
  private:
@@ -61,9 +65,12 @@ namespace detail {
 [[noreturn]] FERRY_API void throw_status(cudaError_t status, const char* file, int line);
 }  // namespace detail
 
-/// Throws unless `status` is `cudaSuccess`, naming the error and the caller's file and line.
+/// Turns the status of your own CUDA call into one of ferry's errors, which names the caller's file
+/// and line: `ferry::check(cudaGetLastError())`. It does nothing for `cudaSuccess`.
 ///
-/// @throws out_of_memory, no_device or cuda_error, whichever fits the status.
+/// @throws out_of_memory if the status says that memory ran out.
+/// @throws no_device if it says that there is no usable GPU or driver.
+/// @throws cuda_error for any other failure.
 // The builtins stand in for std::source_location, which early CUDA 12 compilers reject.
 inline void check(cudaError_t status, const char* file = __builtin_FILE(),
                   int line = __builtin_LINE()) {

@@ -19,36 +19,55 @@ namespace detail {
 class catalog;
 }  // namespace detail
 
-/// An array in a file. That of a `.npy` file has an empty name.
+/// The description of one array in a file.
 struct tensor_info {
+  /// The array's name. It is empty for the array of a `.npy` file.
   std::string name;
+  /// The type of its elements, as they are stored.
   dtype type;
+  /// The length of each axis.
   std::vector<std::ptrdiff_t> extents;
 };
 
+/// The text that a safetensors file keeps beside its arrays, by key.
 using file_metadata = std::map<std::string, std::string>;
 
-/// The arrays of a `.npy` or safetensors file, or of a sharded model. Copies share the open files.
+/// The arrays of a `.npy` or safetensors file, or of a sharded model, as `open` returns them.
+///
+/// The files stay open until the last copy of this object, and the last `file_view` of them, is
+/// destroyed.
 class FERRY_API file {
  public:
-  /// For `open`.
+  /// @private For `open`.
   explicit file(std::shared_ptr<const detail::catalog> contents) noexcept
       : contents_(std::move(contents)) {}
+  /// Shares the open files of another.
   file(const file&) = default;
+  /// Lets go of its own files, and shares those of another.
   file& operator=(const file&) = default;
+  /// Closes the files that no other `file` and no `file_view` uses.
   ~file() = default;
 
-  /// In the order of their data.
+  /// The name, type and shape of every array, in the order of their data. The `file` must outlive
+  /// the span.
   [[nodiscard]] std::span<const tensor_info> tensors() const noexcept;
+  /// The text that was saved with the arrays. A `.npy` file has none.
   [[nodiscard]] const file_metadata& metadata() const noexcept;
 
+  /// The array called `name`, as a source for `copy`. It reads no data. Leave the name out for a
+  /// `.npy` file.
+  ///
   /// @throws invalid_argument if there is no such array, or it has another type or rank.
   template <class T, int Rank>
   [[nodiscard]] file_view<T, Rank> get(std::string_view name = {}) const {
     return find<T, Rank>(name, false);
   }
 
-  /// The same, but a float of 16 bits or more may be read as any other, rounded to nearest.
+  /// Like `get`, but `copy` converts the elements to `T` as it reads them, rounding to nearest.
+  /// float16, bfloat16, float32 and float64 convert among themselves.
+  ///
+  /// @throws invalid_argument if there is no such array, it has another rank, or its type does not
+  ///         convert to `T`.
   template <class T, int Rank>
   [[nodiscard]] file_view<T, Rank> converted(std::string_view name = {}) const {
     return find<T, Rank>(name, true);
@@ -71,10 +90,11 @@ class FERRY_API file {
   std::shared_ptr<const detail::catalog> contents_;
 };
 
-/// Reads and checks the headers of a `.npy` or safetensors file, of a sharded model's index file,
-/// or of the model in a folder. The format is told by content. It reads no data and needs no GPU.
+/// Opens a file or a model and checks its headers. It reads no data and needs no GPU.
 ///
-/// @throws file_error, naming the file and the cause.
+/// @param path A `.npy` or safetensors file, a sharded model's index file, or a model's folder. The
+///        format is told by content, not by name.
+/// @throws file_error if a file is missing, unreadable or damaged; it names the file and the cause.
 [[nodiscard]] FERRY_API file open(const std::filesystem::path& path);
 
 }  // namespace ferry

@@ -41,34 +41,49 @@ struct stored_form {
 
 }  // namespace detail
 
-/// Elements in a file, as a source for `copy`, which reads only those that it needs. It slices as
-/// a `view` does, and keeps the file open.
+/// Elements in a file, as a source for `copy`, which reads only those that it needs.
+///
+/// It comes from `file::get`, `file::converted` or `file_range`, and keeps the file open. It slices
+/// as a `view` does: slicing reads nothing, and throws `invalid_argument` for an argument that is
+/// out of range.
 template <class T, int Rank>
 class file_view {
  public:
+  /// The type that the elements are read as.
   using value_type = T;
+  /// The number of axes.
   static constexpr int rank = Rank;
 
-  /// For `file` and `file_range`.
+  /// @private For `file` and `file_range`.
   file_view(detail::stored_form form, const dims<Rank>& extents, const dims<Rank>& strides) noexcept
       : form_(std::move(form)), positions_(&origin, extents, strides) {}
 
+  /// The length of each axis.
   [[nodiscard]] const dims<Rank>& extents() const noexcept { return positions_.extents(); }
+  /// The length of `axis`, which is unchecked.
   [[nodiscard]] std::ptrdiff_t extent(int axis) const noexcept { return positions_.extent(axis); }
+  /// The number of elements.
   [[nodiscard]] std::size_t size() const noexcept { return positions_.size(); }
 
+  /// Every `step`th position of `axis` from `begin` up to, but without, `end`.
   [[nodiscard]] file_view slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
                                 std::ptrdiff_t step = 1) const {
     return part(positions_.slice(axis, begin, end, step));
   }
+
+  /// The block of `extents` whose first element is at `origin`.
   [[nodiscard]] file_view block(dims<Rank> origin, dims<Rank> extents) const {
     return part(positions_.block(origin, extents));
   }
+
+  /// One position of `axis`, which is dropped.
   [[nodiscard]] auto select(int axis, std::ptrdiff_t index) const
     requires(Rank > 0)
   {
     return part(positions_.select(axis, index));
   }
+
+  /// The same elements with the axes in reverse order.
   [[nodiscard]] file_view transposed() const { return part(positions_.transposed()); }
 
  private:
@@ -89,7 +104,8 @@ class file_view {
   view<const std::byte, Rank> positions_;
 };
 
-/// `count` elements from byte `offset` of any file, as they lie there.
+/// `count` elements of `T` that start at byte `offset` of any file, as a source for `copy`. The
+/// bytes are taken as they are, with no header and no conversion.
 ///
 /// @throws file_error if the file cannot be read, or ends before the range does.
 template <class T = std::byte>

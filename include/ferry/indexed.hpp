@@ -55,8 +55,15 @@ struct operand_holder<Selection> {
 
 /// The listed positions of the first axis of `array`, as one side of a `copy`.
 ///
-/// `positions` is any host range of integers, and is copied. `copy` refuses a position that is
-/// out of range, or repeated in a destination.
+/// As a source it gathers rows, and as a destination it scatters them:
+///
+/// ```cpp
+/// ferry::copy(ferry::indexed(table, {7, 3}), ferry::indexed(cache, {0, 63}));
+/// ```
+///
+/// @param array Anything that `as_view` takes. It is borrowed, so it must outlive the copy.
+/// @param positions Any host range of integers, counted from 0. It is copied. `copy` refuses a
+///        position that is out of range, or repeated in a destination.
 template <detail::viewable Array,
           std::ranges::forward_range Positions = std::initializer_list<std::int64_t>>
   requires(detail::view_of<Array>::rank > 0 && std::integral<std::ranges::range_value_t<Positions>>)

@@ -12,9 +12,9 @@ namespace ferry {
 enum class advice {
   /// Each processor that reads it keeps its own copy.
   read_mostly,
-  /// It stays at the named place where it can.
+  /// The pages stay on the named processor where they can.
   preferred_location,
-  /// The named processor keeps it mapped, wherever it lives.
+  /// The named processor keeps the pages mapped, wherever they live.
   accessed_by,
 };
 
@@ -23,22 +23,30 @@ FERRY_API void prefetch(const layout& memory, device_id to, cudaStream_t stream)
 FERRY_API void advise(const layout& memory, advice hint, device_id where, bool set);
 }  // namespace detail
 
-/// Moves the pages of managed `memory` to a GPU or to `cpu`, in the order of `stream`. Does
-/// nothing where the GPU cannot prefetch.
+/// Starts to move the pages of managed `memory` to a GPU or to `cpu`, after the work queued on
+/// `stream`.
 ///
-/// @throws invalid_argument if the memory is not managed.
+/// It moves every page from the lowest element to the highest, gaps included. It does nothing if
+/// the GPU lacks concurrent managed access.
+///
+/// @throws invalid_argument if the memory is not managed, or the GPU does not exist.
 template <detail::viewable Memory>
 void prefetch(const Memory& memory, device_id to, stream_ref stream = {nullptr}) {
   detail::prefetch(detail::layout_of(as_view(memory)), to, stream.get());
 }
 
-/// Sets `hint` on the pages of managed `memory`. `read_mostly` ignores `where`.
+/// Sets `hint` on the pages of managed `memory`.
+///
+/// `where` is the GPU, or `cpu`, that the hint names; `advice::read_mostly` ignores it. The call
+/// does nothing if the GPU lacks concurrent managed access.
+///
+/// @throws invalid_argument if the memory is not managed, or the GPU does not exist.
 template <detail::viewable Memory>
 void advise(const Memory& memory, advice hint, device_id where = current_device()) {
   detail::advise(detail::layout_of(as_view(memory)), hint, where, true);
 }
 
-/// Takes back what `advise` set.
+/// Removes a hint that `advise` set. It takes the same arguments, and throws the same errors.
 template <detail::viewable Memory>
 void unadvise(const Memory& memory, advice hint, device_id where = current_device()) {
   detail::advise(detail::layout_of(as_view(memory)), hint, where, false);

@@ -12,6 +12,7 @@
 
 namespace ferry {
 
+/// The kernels that `matmul` can use. `tiled` and `naive` are the slow textbook ones.
 enum class matmul_kernel {
   /// Register tiles, fed by asynchronous copies through shared memory.
   tuned,
@@ -25,7 +26,9 @@ enum class matmul_kernel {
   tensor,
 };
 
+/// The kernel that `matmul` uses, and the GPU memory that it may take.
 struct matmul_options {
+  /// The kernel that computes the product.
   matmul_kernel kernel = matmul_kernel::tuned;
   /// The most bytes of GPU memory for tiles of operands that are not on the GPU, and for the
   /// workspace of `matmul_kernel::tensor`. By default, three quarters of what is free.
@@ -51,21 +54,28 @@ void erase_and_multiply(A& a, B& b, C& c, const matmul_options& options, stream_
 
 }  // namespace detail
 
-/// Sets `c` (m by n) to the product of `a` (m by k) and `b` (k by n) on the GPU, by default in
-/// the full precision of the type, and waits for it.
+/// Sets `c` (m by n) to the product of `a` (m by k) and `b` (k by n) on the GPU, after the work
+/// queued on the default stream, and waits for it.
 ///
-/// Each operand may be in any memory and have any strides. Those on the host are streamed in
-/// tiles, so they may be larger than the GPU's memory.
+/// The operands have two axes, and are all `float` or all `double`. By default the product is
+/// computed in the full precision of that type, never in TF32. If k is 0, `c` becomes zeros.
 ///
-/// @throws invalid_argument if the shapes do not fit, `c` overlaps an input, or the memory limit
-///         is too small for one tile; nothing is written.
+/// Each operand may be in any memory and have any strides. Those on the host are streamed in tiles,
+/// so they may be larger than the GPU's memory.
+///
+/// @throws invalid_argument if the shapes do not fit, `c` overlaps an input, or the memory limit is
+///         too small for one tile; nothing is written.
+/// @throws out_of_memory if the GPU has no room for one tile.
 template <class A, class B, class C, detail::stream_zero Zero = detail::callers_stream_zero>
   requires detail::multipliable<A, B, C>
 void matmul(const A& a, const B& b, C&& c, const matmul_options& options = {}) {
   detail::erase_and_multiply(a, b, c, options, {nullptr, Zero}, detail::completion::everything);
 }
 
-/// Multiplies in the order of `stream`. On return ferry has finished with host and managed memory.
+/// Sets `c` to the product of `a` and `b`, after the work queued on `stream`.
+///
+/// On return ferry has finished with host and managed memory. A product of device arrays may still
+/// be running, and a graph can capture it. Operands and errors are those of `matmul(a, b, c)`.
 template <class A, class B, class C>
   requires detail::multipliable<A, B, C>
 void matmul(const A& a, const B& b, C&& c, stream_ref stream, const matmul_options& options = {}) {

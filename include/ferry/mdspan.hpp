@@ -10,9 +10,12 @@
 
 namespace ferry {
 
-/// The same elements as a `cuda::std::mdspan` with `layout_stride`.
+/// The elements of `source` as a `cuda::std::mdspan` with `layout_stride`. Nothing is copied.
 ///
-/// @throws invalid_argument unless every stride is a positive multiple of `sizeof(T)`.
+/// `<ferry/ferry.hpp>` declares this only where `<cuda/std/mdspan>` is on the include path.
+///
+/// @throws invalid_argument unless the stride of every axis longer than 1 is a positive multiple of
+///         `sizeof(T)`. In a kernel, the kernel stops instead.
 template <class T, int Rank, class Space>
 [[nodiscard]] FERRY_HOST_DEVICE auto to_mdspan(const view<T, Rank, Space>& source) {
   using extents_type = cuda::std::dextents<std::ptrdiff_t, static_cast<std::size_t>(Rank)>;

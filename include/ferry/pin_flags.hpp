@@ -2,8 +2,9 @@
 
 namespace ferry {
 
-/// How host memory is pinned. Combine with `|`.
+/// How a `pinned_array` or a `registration` pins its memory. Combine flags with `|`.
 enum class pin_flags : unsigned {
+  /// Page-locked, with none of the properties below.
   none = 0,
   /// Pinned for every GPU.
   portable = 1,
@@ -15,6 +16,7 @@ enum class pin_flags : unsigned {
   read_only = 8,
 };
 
+/// The flags of both `a` and `b`.
 constexpr pin_flags operator|(pin_flags a, pin_flags b) noexcept {
   return static_cast<pin_flags>(static_cast<unsigned>(a) | static_cast<unsigned>(b));
 }

@@ -20,23 +20,30 @@ namespace ferry {
 
 /// The part of the first axis that one call of a pipeline's callable covers.
 struct chunk {
-  /// The first row, and the number of rows, that the output views stand for.
+  /// The row of the whole arrays at which the output views start.
   std::ptrdiff_t offset = 0;
+  /// The number of rows in each output view.
   std::ptrdiff_t rows = 0;
-  /// The further rows that each input view has at its start and end: the halo, or less at the
-  /// ends of the array.
+
+  /// The extra rows at the start of each input view: the halo, or fewer at the array's start. Row
+  /// `i` of an output view lines up with row `halo_before + i` of an input view.
   std::ptrdiff_t halo_before = 0;
+  /// The extra rows at the end of each input view: the halo, or fewer at the array's end.
   std::ptrdiff_t halo_after = 0;
   /// Where to queue the work. Every chunk gets the same stream, in order.
   cudaStream_t stream = nullptr;
 };
 
+/// The halo, memory limit and progress callback of a `pipeline`.
 struct pipeline_options {
-  /// The neighbouring rows, on each side, that a stencil reads.
+  /// The number of neighbouring rows, on each side of a chunk, that the inputs also get. A stencil
+  /// needs as many as it reads.
   std::ptrdiff_t halo = 0;
   /// The most bytes of GPU memory for chunks. By default, three quarters of what is free.
   std::optional<std::size_t> device_memory_limit = std::nullopt;
-  /// Called on the caller's thread as rows reach the outputs. Returning false cancels.
+
+  /// Called on the caller's thread with the rows that have reached the outputs, and their total.
+  /// Returning false cancels the chunks that have not started.
   std::function<bool(std::ptrdiff_t done, std::ptrdiff_t total)> progress = nullptr;
 };
 
@@ -76,7 +83,8 @@ auto layouts_of(const std::tuple<Views...>& views) {
 
 }  // namespace detail
 
-/// The arrays that a `pipeline` reads.
+/// Lists the arrays that a `pipeline` reads. Each is anything that `as_view` takes, in any memory
+/// and with any strides. They are borrowed, so they must outlive the pipeline's call.
 template <detail::viewable... Arrays>
   requires((detail::view_of<Arrays>::rank > 0) && ...)
 [[nodiscard]] auto inputs(Arrays&&... arrays) {
@@ -85,7 +93,7 @@ template <detail::viewable... Arrays>
       {as_view(arrays)...}};
 }
 
-/// The arrays that a `pipeline` writes.
+/// Lists the arrays that a `pipeline` writes. They are borrowed, as those of `inputs` are.
 template <detail::viewable... Arrays>
   requires((detail::view_of<Arrays>::rank > 0 &&
             !std::is_const_v<typename detail::view_of<Arrays>::element_type>) &&
@@ -94,16 +102,25 @@ template <detail::viewable... Arrays>
   return detail::output_list<detail::view_of<Arrays>...>{{as_view(arrays)...}};
 }
 
-/// Streams arrays through the GPU of `stream`, after the work queued there, overlapping upload,
-/// compute and download. The arrays are split along their first axis, which must be equally long.
+/// Streams arrays through the GPU of `stream` in chunks, overlapping upload, compute and download.
 ///
-/// `work(chunk, input views..., output views...)` runs on the caller's thread. It gets dense device
-/// views, and queues on `chunk.stream` what writes every element of the outputs. An output may be
-/// an input itself, unless there is a halo.
+/// It starts after the work queued on `stream`, and is complete on return. The arrays are split
+/// along their first axis, which must be equally long in all of them. They may be larger than the
+/// GPU's memory.
 ///
-/// @returns the leading rows that reached the outputs: all, unless `progress` cancelled.
-/// @throws invalid_argument for unequal lengths, overlaps or too small a memory limit, with
-///         nothing written; and what `work` throws, once the work in flight has ended.
+/// @param in The arrays to read, from `inputs`.
+/// @param out The arrays to write, from `outputs`. An output may be an input itself, unless there
+///        is a halo.
+/// @param work Called on the caller's thread as `work(chunk, input views..., output views...)`. It
+///        gets dense device views, and must queue work on `chunk.stream` that writes every element
+///        of the outputs. Later chunks reuse the views' memory.
+/// @param stream The stream whose earlier work comes first. It must not be in a graph capture.
+/// @param options The halo, the memory limit and a progress callback.
+/// @returns The number of leading rows that reached the outputs: all, unless `progress` cancelled.
+/// @throws invalid_argument for unequal lengths, overlaps, a negative halo or too small a memory
+///         limit; nothing is written.
+/// @throws out_of_memory if the GPU has no room for one row of every array.
+/// @note An exception from `work` reaches the caller once the work in flight has ended.
 template <class... In, class... Out, class Work>
   requires(sizeof...(In) + sizeof...(Out) > 0)
 std::ptrdiff_t pipeline(const detail::input_list<In...>& in, const detail::output_list<Out...>& out,
@@ -120,7 +137,7 @@ std::ptrdiff_t pipeline(const detail::input_list<In...>& in, const detail::outpu
                           options, stream.get());
 }
 
-/// The same on the current GPU, after the work queued on the default stream.
+/// Runs a pipeline on the current GPU, after the work queued on the default stream.
 template <class... In, class... Out, class Work,
           detail::stream_zero Zero = detail::callers_stream_zero>
 std::ptrdiff_t pipeline(const detail::input_list<In...>& in, const detail::output_list<Out...>& out,

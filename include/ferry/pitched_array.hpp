@@ -8,28 +8,39 @@
 
 namespace ferry {
 
-/// A 2D or 3D device array whose rows each start on an aligned address. Kernels index its
-/// `view()`, which does the pitch arithmetic. It takes the arguments of a `device_array`.
+/// Owns a 2D or 3D device array whose rows each start on an aligned address, as those of
+/// `cudaMallocPitch` do. Move-only.
+///
+/// Kernels index its `view()`, which does the pitch arithmetic. The elements are uninitialised, and
+/// the rules for streams and release are those of `array`.
 template <class T, int Rank = 2>
 class pitched_array : public detail::array_base<T, Rank, device_space> {
   static_assert(Rank == 2 || Rank == 3, "a pitched array has two or three axes");
 
  public:
+  /// An array of no elements, like one that was moved from.
   pitched_array() = default;
 
+  /// Allocates an array from `Rank` extents, slowest axis first, and then in any order a
+  /// `device_id`, a stream or a `device_allocator`.
+  ///
+  /// @throws invalid_argument if an extent is negative, the size overflows, or the GPU does not
+  ///         exist.
+  /// @throws out_of_memory if the GPU is full.
   template <class... Args, detail::stream_zero Zero = detail::callers_stream_zero>
     requires detail::extents_then_options<Rank, device_space, Args...>
   explicit pitched_array(Args&&... args) {
     allocate(detail::split_arguments<Rank, Zero>(args...));
   }
 
+  /// Allocates an array with the extents in one argument: `pitched_array(other.extents())`.
   template <detail::option_for<device_space>... Options,
             detail::stream_zero Zero = detail::callers_stream_zero>
   explicit pitched_array(const dims<Rank>& extents, Options&&... options) {
     allocate({extents, detail::collect_options<Zero>(options...)});
   }
 
-  /// The bytes from one row to the next.
+  /// The number of bytes from the start of one row to the start of the next.
   [[nodiscard]] std::size_t pitch() const noexcept {
     return static_cast<std::size_t>(this->view().stride(Rank - 2));
   }

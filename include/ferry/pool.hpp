@@ -15,17 +15,20 @@ struct pool_stats {
   std::size_t pinned_cached = 0;
   /// The staging rings of `copy`.
   std::size_t pinned_staging = 0;
-  /// The budget for the three together.
+  /// The budget for the three figures above together, which `FERRY_PINNED_LIMIT` sets.
   std::size_t pinned_limit = 0;
-  /// Stream-ordered device arrays that are alive, over all GPUs.
+  /// Device arrays made with a stream, and tensors, that are alive, over all GPUs.
   std::size_t device_in_use = 0;
   /// What the device pools keep for reuse.
   std::size_t device_cached = 0;
 };
 
+/// The memory that ferry holds now. The figures are read one after another, so they may not add up
+/// while other threads allocate.
 [[nodiscard]] FERRY_API pool_stats stats();
 
-/// Returns every cached block and idle staging ring to the system. Waits for queued GPU work.
+/// Returns every cached block and idle staging ring to the system. It first waits for the work
+/// queued on the GPUs. Arrays that are alive, and the gaps between compressed arrays, stay.
 FERRY_API void trim();
 
 }  // namespace ferry

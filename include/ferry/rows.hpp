@@ -11,12 +11,15 @@
 
 namespace ferry {
 
-/// A `T**` matrix as one side of a `copy`: a host table of `count` rows of `length` elements.
-/// The rows may be one block or separate allocations. The table must stay as it is until
-/// the call returns.
+/// A `T**` matrix as one side of a `copy`.
+///
+/// The rows may be one block or separate allocations. `copy` also takes a
+/// `std::vector<std::vector<T>>` directly, if its rows are equally long.
 template <class T>
 class rows {
  public:
+  /// Borrows `table`, a host array of `count` pointers to rows of `length` elements each. The table
+  /// must stay as it is until the call that takes the matrix returns.
   template <std::integral Count, std::integral Length>
   rows(T* const* table, Count count, Length length) noexcept
       : table_(table), extents_(count, length) {}

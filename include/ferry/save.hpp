@@ -23,21 +23,31 @@ FERRY_API void save(const std::filesystem::path& path, const layout& elements, d
                     cudaStream_t stream);
 }  // namespace detail
 
-/// Writes arrays in any memory and with any strides as a safetensors file, after the work queued
-/// on `stream`. On return the file is on disk. A failure or a kill leaves an earlier file whole.
+/// Writes named arrays as a safetensors file, after the work queued on `stream`.
 ///
-/// @throws file_error; invalid_argument for a repeated name, a type that the format lacks, or a
-///         path that ends in `.npy`.
+/// The arrays may be in any memory and have any strides. On return the file is on disk. It is
+/// written under a temporary name and then renamed, so a failure or a kill leaves an earlier file
+/// whole.
+///
+/// ```cpp
+/// ferry::save("model.safetensors", {{"weight", w}, {"bias", b}}, {{"step", "7"}});
+/// ```
+///
+/// @throws file_error if the file cannot be written, as on a full disk.
+/// @throws invalid_argument for a repeated name, a type that the format lacks, or a path that ends
+///         in `.npy` or `.npz`.
 FERRY_API void save(const std::filesystem::path& path, const std::vector<named_array>& arrays,
                     const file_metadata& metadata = {}, stream_ref stream = {nullptr});
 
-/// An array and its name, for `save`: `{{"weight", w}, {"bias", b}}`. It borrows the elements.
+/// An array and its name, for `save`. It borrows the elements, which must outlive it.
 class FERRY_API named_array {
  public:
+  /// Names anything that `as_view` takes, if its element type has a `dtype`.
   template <detail::viewable Array>
   named_array(std::string name, const Array& array)
       : named_array(std::move(name), detail::layout_of(as_view(array)),
                     dtype_of<typename detail::view_of<const Array>::value_type>) {}
+  /// Names a tensor.
   named_array(std::string name, const tensor& array);
 
  private:
@@ -51,14 +61,22 @@ class FERRY_API named_array {
   std::vector<std::ptrdiff_t> strides_;
 };
 
-/// The same for what `load` returned.
+/// Writes what `load` returned as a safetensors file, with the ordering and errors of saving named
+/// arrays.
+///
+/// A map that came from a `.npy` file is written as one again, if `path` ends in `.npy` and there
+/// is no metadata.
 FERRY_API void save(const std::filesystem::path& path, const tensor_map& tensors,
                     const file_metadata& metadata = {}, stream_ref stream = {nullptr});
 
-/// Writes one array as a `.npy` file, in the same way.
+/// Writes one array as a `.npy` file, after the work queued on `stream`.
 ///
-/// @throws file_error; invalid_argument for a type that the format lacks, or a path that ends in
-///         `.safetensors`.
+/// The array may be in any memory and have any strides. On return the file is on disk, and a
+/// failure or a kill leaves an earlier file whole.
+///
+/// @throws file_error if the file cannot be written, as on a full disk.
+/// @throws invalid_argument for a type that the format lacks, such as bfloat16, or a path that ends
+///         in `.safetensors`.
 template <detail::viewable Array>
 void save(const std::filesystem::path& path, const Array& array, stream_ref stream = {nullptr}) {
   detail::save(path, detail::layout_of(as_view(array)),

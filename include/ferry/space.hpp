@@ -7,15 +7,20 @@ namespace ferry {
 // Where a view's elements live. The space decides which code may index them; `copy` ignores it
 // and asks the driver.
 
-/// Unknown. Indexing compiles everywhere, and is the caller's responsibility.
+/// The space of memory whose kind is unknown. Indexing compiles on the host and in kernels, and the
+/// caller must know that the memory can be reached there.
 struct anywhere {};
-/// Ordinary host memory.
+
+/// The space of ordinary host memory.
 struct host_space {};
-/// Page-locked host memory.
+
+/// The space of page-locked host memory.
 struct pinned_space {};
-/// GPU memory. Only kernels may index it.
+
+/// The space of GPU memory. Only kernels may index it.
 struct device_space {};
-/// Managed memory, which the host and kernels may both index.
+
+/// The space of managed memory, which the host and kernels may both index.
 struct managed_space {};
 
 namespace detail {

@@ -33,12 +33,16 @@ using surface_word = std::conditional_t<
 template <detail::texel T, int Rank>
 class surface_view {
  public:
+  /// A view of no surface, which a kernel must not use.
   surface_view() = default;
+  /// Borrows a surface object whose elements are `T` and which has `Rank` axes.
   FERRY_HOST_DEVICE explicit surface_view(cudaSurfaceObject_t handle) noexcept : handle_(handle) {}
 
+  /// The handle, for CUDA's own surface functions.
   [[nodiscard]] FERRY_HOST_DEVICE cudaSurfaceObject_t get() const noexcept { return handle_; }
 
 #ifdef __CUDACC__
+  /// The element at `(x)`, `(x, y)` or `(x, y, z)`. Only kernels can call it.
   template <class... Index>
     requires(sizeof...(Index) == Rank - 1)
   __device__ T read(int x, Index... rest) const {
@@ -55,6 +59,7 @@ class surface_view {
     return value;
   }
 
+  /// Sets the element at `(x)`, `(x, y)` or `(x, y, z)` to `value`. Only kernels can call it.
   template <class... Index>
     requires(sizeof...(Index) == Rank - 1)
   __device__ void write(T value, int x, Index... rest) const {
@@ -77,19 +82,25 @@ class surface_view {
   cudaSurfaceObject_t handle_ = 0;
 };
 
-/// Owns a surface object over a CUDA array, whose memory it keeps alive. Destruction waits for
-/// the work queued on its GPU.
+/// Owns a surface object, through which kernels read and write a `cuda_array`. Move-only.
+///
+/// It keeps the array's memory alive. Its destructor waits for the work queued on its GPU.
 template <detail::texel T, int Rank>
 class surface {
  public:
+  /// No surface, with handle 0.
   surface() = default;
 
-  /// @throws invalid_argument if the array is larger than the GPU's surfaces can be.
+  /// Creates a surface over `array`, on the array's GPU.
+  ///
+  /// @throws invalid_argument if the array is empty, or larger than the GPU's surfaces can be.
   explicit surface(cuda_array<T, Rank>& array)
       : handle_(detail::create_surface(detail::cuda_array_access::storage(array),
                                        {array.extents().data(), Rank})) {}
 
+  /// The handle, for CUDA calls. The surface still owns it.
   [[nodiscard]] cudaSurfaceObject_t get() const noexcept { return *handle_; }
+  /// What to pass to a kernel. The surface must outlive the launch.
   [[nodiscard]] surface_view<T, Rank> view() const noexcept { return surface_view<T, Rank>(get()); }
 
  private:

@@ -14,7 +14,9 @@
 namespace ferry {
 
 /// A `__constant__` or `__device__` variable of the current GPU as a view, for `copy` and `fill`.
-/// An array keeps its extents, which `copy` checks; any other variable has one element.
+///
+/// An array keeps its extents, which `copy` checks. Any other variable becomes a one-axis view of
+/// one element.
 ///
 /// @throws invalid_argument if `variable` is not a device variable.
 template <class T>

@@ -60,21 +60,31 @@ concept strided_mdspan = requires(const M& span) {
 
 /// Elements of any layout in any memory, not owned: a pointer, extents and strides in bytes.
 ///
-/// Strides may be negative, zero or in any order. Pass a view to a kernel by value. Indexing is
-/// unchecked; slicing is checked, and throws `invalid_argument` (or stops a kernel).
+/// Strides may be negative, zero or in any order. Pass a view to a kernel by value, and keep its
+/// memory alive while it is used. Indexing is unchecked. Slicing copies nothing and is checked: an
+/// argument that is out of range throws `invalid_argument` on the host, and stops a kernel.
+///
+/// @tparam T A trivially copyable type, which is `const` for a read-only view.
+/// @tparam Rank The number of axes.
+/// @tparam Space The kind of memory, which decides what code may index the view. `copy` ignores it,
+///         and asks the driver.
 template <class T, int Rank, class Space = anywhere>
 class view {
   static_assert(std::is_trivially_copyable_v<T>, "ferry moves only trivially copyable types");
   static_assert(detail::space<Space>, "Space is one of those in <ferry/space.hpp>");
 
  public:
+  /// The type of the elements, with any `const`.
   using element_type = T;
+  /// The type of the elements, without `const`.
   using value_type = std::remove_cv_t<T>;
+  /// The number of axes.
   static constexpr int rank = Rank;
 
+  /// A view with a null pointer, whose extents are all 0.
   constexpr view() = default;
 
-  /// Dense and row-major.
+  /// A dense, row-major view of the elements at `data`. The last axis is the fastest.
   FERRY_HOST_DEVICE constexpr view(T* data, dims<Rank> extents) noexcept
       : data_(data), extents_(extents) {
     std::ptrdiff_t stride = sizeof(T);
@@ -84,10 +94,13 @@ class view {
     }
   }
 
+  /// A view whose element (0, ..., 0) is at `data`, with `byte_strides[axis]` bytes from one
+  /// element to the next along each axis.
   FERRY_HOST_DEVICE constexpr view(T* data, dims<Rank> extents, dims<Rank> byte_strides) noexcept
       : data_(data), extents_(extents), strides_(byte_strides) {}
 
-  /// Adds `const`, or forgets the space. Claiming a space must be spelled out.
+  /// Converts a view by adding `const`, or by changing its space to or from `anywhere`. The
+  /// conversion from `anywhere` is explicit, since nothing checks it.
   template <detail::adds_const<T> U, class From>
     requires(std::same_as<From, Space> || std::same_as<From, anywhere> ||
              std::same_as<Space, anywhere>)
@@ -95,7 +108,8 @@ class view {
       view(const view<U, Rank, From>& other) noexcept
       : view(other.data(), other.extents(), other.strides()) {}
 
-  /// From a `cuda::std::mdspan` or `std::mdspan`. `to_mdspan` goes the other way.
+  /// The elements of a `cuda::std::mdspan` or `std::mdspan`. The conversion is explicit unless
+  /// `Space` is `anywhere`. `to_mdspan` goes the other way.
   template <detail::strided_mdspan M>
     requires(M::rank() == Rank && detail::adds_const<typename M::element_type, T>)
   FERRY_HOST_DEVICE constexpr explicit(!std::same_as<Space, anywhere>) view(const M& span)
@@ -111,16 +125,22 @@ class view {
 
   /// The address of element (0, ..., 0).
   [[nodiscard]] FERRY_HOST_DEVICE constexpr T* data() const noexcept { return data_; }
+  /// The length of each axis.
   [[nodiscard]] FERRY_HOST_DEVICE constexpr const dims<Rank>& extents() const noexcept {
     return extents_;
   }
+
+  /// The number of bytes from one element to the next, along each axis.
   [[nodiscard]] FERRY_HOST_DEVICE constexpr const dims<Rank>& strides() const noexcept {
     return strides_;
   }
+
+  /// The length of `axis`, which is unchecked.
   [[nodiscard]] FERRY_HOST_DEVICE constexpr std::ptrdiff_t extent(int axis) const noexcept {
     return extents_[axis];
   }
-  /// In bytes.
+
+  /// The number of bytes from one element to the next along `axis`, which is unchecked.
   [[nodiscard]] FERRY_HOST_DEVICE constexpr std::ptrdiff_t stride(int axis) const noexcept {
     return strides_[axis];
   }
@@ -133,13 +153,20 @@ class view {
     }
     return count;
   }
+
+  /// Whether the view has no elements.
   [[nodiscard]] FERRY_HOST_DEVICE constexpr bool empty() const noexcept { return size() == 0; }
 
+  /// The element at one index for each axis, as in `v(row, column)`. The indices are unchecked.
+  ///
+  /// Only kernels can index a view in `device_space`: in host code that does not compile.
   template <std::integral... Index>
     requires(sizeof...(Index) == Rank && detail::host_accessible<Space>)
   FERRY_HOST_DEVICE T& operator()(Index... index) const noexcept {
     return *address(index...);
   }
+
+  /// The element at `index` of a one-axis view, under the rules of indexing with parentheses.
   FERRY_HOST_DEVICE T& operator[](std::ptrdiff_t index) const noexcept
     requires(Rank == 1 && detail::host_accessible<Space>)
   {
@@ -147,12 +174,15 @@ class view {
   }
 
 #ifdef __CUDACC__
+  /// @private The overload for `device_space`, which the reference describes with the one above.
   template <std::integral... Index>
     requires(sizeof...(Index) == Rank && !detail::host_accessible<Space>)
   FERRY_HOST_DEVICE T& operator()(Index... index) const noexcept {
     detail::require_kernel();
     return *address(index...);
   }
+
+  /// @private The overload for `device_space`, likewise.
   template <std::integral Index>
     requires(Rank == 1 && !detail::host_accessible<Space>)
   FERRY_HOST_DEVICE T& operator[](Index index) const noexcept {
@@ -161,7 +191,8 @@ class view {
   }
 #endif
 
-  /// Every `step`th position of `axis` from `begin` up to, but without, `end`.
+  /// Every `step`th position of `axis` from `begin` up to, but without, `end`. The step is at least
+  /// 1, and no position is negative; use `reversed` to go backwards.
   [[nodiscard]] FERRY_HOST_DEVICE view slice(int axis, std::ptrdiff_t begin, std::ptrdiff_t end,
                                              std::ptrdiff_t step = 1) const {
     require_axis(axis);
@@ -211,7 +242,7 @@ class view {
     return flipped;
   }
 
-  /// The axes in reverse order.
+  /// The same elements with the axes in reverse order.
   [[nodiscard]] FERRY_HOST_DEVICE view transposed() const noexcept {
     view turned = *this;
     for (int axis = 0; axis != Rank; ++axis) {
@@ -221,7 +252,8 @@ class view {
     return turned;
   }
 
-  /// Axis `i` of the result is axis `order[i]` of this view.
+  /// The same elements with the axes reordered: axis `i` of the result is axis `order[i]` of this
+  /// view. `order` must name each axis once.
   [[nodiscard]] FERRY_HOST_DEVICE view permuted(dims<Rank> order) const {
     view turned = *this;
     dims<Rank> uses;

@@ -123,22 +123,33 @@ class array_base {
   static_assert(alignof(T) <= 256, "CUDA aligns memory to 256 bytes");
 
  public:
+  /// The type of the elements.
   using value_type = T;
+  /// The number of axes.
   static constexpr int rank = Rank;
 
+  /// The address of the first element, or null if there are none.
   [[nodiscard]] T* data() noexcept { return held_->elements.data(); }
+  /// The address of the first element, read-only.
   [[nodiscard]] const T* data() const noexcept { return held_->elements.data(); }
+  /// The number of elements.
   [[nodiscard]] std::size_t size() const noexcept {
     return data() == nullptr ? 0 : held_->elements.size();
   }
+
+  /// Whether the array has no elements.
   [[nodiscard]] bool empty() const noexcept { return size() == 0; }
+  /// The length of `axis`, which is unchecked.
   [[nodiscard]] std::ptrdiff_t extent(int axis) const noexcept { return extents()[axis]; }
+  /// The length of each axis, slowest first.
   [[nodiscard]] const dims<Rank>& extents() const noexcept { return held_->elements.extents(); }
 
-  /// The GPU that the array was made for.
+  /// The GPU that the array was made for. A `host_array` reports `cpu` unless it was given one.
   [[nodiscard]] device_id device() const noexcept { return held_->memory.device; }
 
+  /// A view of all the elements, to slice or to pass to a kernel. The array must outlive it.
   [[nodiscard]] ferry::view<T, Rank, Space> view() noexcept { return held_->elements; }
+  /// A read-only view of all the elements.
   [[nodiscard]] ferry::view<const T, Rank, Space> view() const noexcept { return held_->elements; }
 
  protected:
