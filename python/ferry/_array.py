@@ -31,7 +31,7 @@ class Array(Layout):
 
     @property
     def kind(self) -> str:
-        """'device', 'pinned', 'host' or 'managed'."""
+        """The memory that it is in, which is "device", "pinned", "host" or "managed"."""
         return self._kind.name
 
     @property

@@ -19,6 +19,9 @@ def compress(x: Any, *, stream: Any = None, dtype: Any = None) -> Any:
         stream: As for `to_device`.
         dtype: The float type that floats become first. They must then be on the host or in a file.
 
+    Returns:
+        A `CompressedArray`, or containers like those of `x` around them.
+
     Raises:
         TypeError: For a type that cannot be copied or converted.
         MemoryError: If the host is full, or the GPU has no room to work in.

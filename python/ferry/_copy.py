@@ -23,11 +23,14 @@ class Transfer:
         self._pending = pending
 
     def done(self) -> bool:
-        """Whether the copy has ended."""
+        """Whether the copy has ended. It does not wait, and raises any error of the copy."""
         return self._pending.done()
 
     def wait(self) -> None:
-        """Waits until the copy has ended, and raises its error if it failed."""
+        """Waits until the copy has ended, and raises its error if it failed.
+
+        Ctrl-C ends only the wait, and the copy goes on.
+        """
         self._pending.wait()
 
 
@@ -152,13 +155,15 @@ def copy(
     """Copies `src` into `dst`, each in any memory and with any strides. It is complete on return.
 
     Args:
-        src: An array, part of a file from `open`, or nested containers of them.
+        src: An array, a `CompressedArray`, part of a file from `open`, or nested containers
+            of them.
         dst: Arrays of the same structure, shapes and types. One that stands there twice, as tied
             weights do, is written once, and its sources must hold the same bytes.
         stream: As for `to_device`.
         dtype: The float type of `dst`, which allows the floats of `src` to be converted to it.
         src_index: The positions on the first axis of each source to read, counted from 0.
-        dst_index: Those of each destination to write, each at most once.
+        dst_index: The positions on the first axis of each destination to write, each
+            at most once.
 
     Raises:
         TypeError, ValueError: If types or shapes differ, or `dst` is read-only or overlaps itself
@@ -179,6 +184,14 @@ def copy_async(
     """Starts a `copy`, whose result later work on the stream sees.
 
     Leave both sides' host memory alone until the transfer is done. It returns at once, whatever
-    the memory and even if the stream is busy, unless too many copies are in flight.
+    the memory and even if the stream is busy, unless too many copies are in flight. The arguments
+    are those of `copy`.
+
+    Returns:
+        A `Transfer`. Keep it, since deleting it waits for the copy. Its `wait()` and `done()` raise
+        any failure that comes after this call has returned.
+
+    Raises:
+        TypeError, ValueError: As `copy` does. Nothing is written.
     """
     return Transfer(_copy_into(Call.copy_async, src, dst, stream, dtype, src_index, dst_index))

@@ -182,11 +182,15 @@ def to_device(
         device: A GPU's number, "cuda:1", or a framework's device. By default the current one.
         stream: The stream whose earlier work comes first. By default the current one of the
             framework in use.
-        dtype: The float type that floats become on the way.
+        dtype: The float type that floats become on the way. One side must be on the host.
         like: `torch` or `cupy`, to get that framework's arrays, from its own memory pool.
             Otherwise they are `ferry.Array`s.
         non_blocking: Returns at once, with a result that later work on the stream may use. ferry
-            keeps `x` alive, but do not change it until the stream has passed the copy.
+            keeps `x` alive, but do not change it until the stream has passed the copy. A source
+            in a file is still waited for.
+
+    Returns:
+        The new array, or containers like those of `x` around the new arrays.
 
     Raises:
         TypeError: For a type that cannot be copied or converted.
@@ -202,10 +206,19 @@ def to_device(
 def to_host(x: Any, *, stream: Any = None, dtype: Any = None, like: Any = None) -> Any:
     """Copies an array to the host, into a new row-major one. The copy is complete on return.
 
-    Its arguments are as for `to_device`. It gives NumPy arrays, or tensors with `like=torch`.
+    Args:
+        x: An array in any memory and with any strides, or nested containers of them, as for
+            `to_device`.
+        stream: As for `to_device`.
+        dtype: The float type that floats become on the way.
+        like: `torch`, to get CPU tensors. Otherwise the results are NumPy arrays.
+
+    Returns:
+        The new array, or containers like those of `x` around the new arrays.
 
     Raises:
-        TypeError: For a type that NumPy cannot hold, such as bfloat16.
+        TypeError: For a type that NumPy cannot hold, such as bfloat16 before `ml_dtypes` is
+            imported.
     """
     maker = _frameworks.for_like(like, _frameworks.NUMPY)
     return copy_value(x, Kind.host, maker, None, stream, dtype)

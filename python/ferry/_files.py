@@ -16,10 +16,11 @@ _Progress = Callable[[int, int], object]
 class File(Mapping[Any, Any]):
     """The `StoredArray`s of a file or a sharded model, by name, from `open`.
 
-    A nested state has its containers and plain values around them.
+    It is a read-only mapping, which a `with` block closes. For a nested state, its values are the
+    state's containers and plain values, with a `StoredArray` in the place of each array.
 
     Attributes:
-        metadata: The text that was saved with them.
+        metadata: The text that was saved with the arrays, as a dict.
     """
 
     def __init__(self, arrays: Mapping[Any, Any], metadata: dict[str, str]) -> None:

@@ -18,7 +18,7 @@ def matmul(
     kernel: Literal["tuned", "tensor", "tiled", "naive"] = "tuned",
     device_memory_limit: int | None = None,
 ) -> Any:
-    """The product of two float32 or float64 matrices, computed on the GPU in full precision.
+    """The product of two float32 or float64 matrices, computed on the GPU.
 
     Each may be in any memory and have any strides. Those on the host are streamed in tiles, so
     they may be larger than the GPU's memory. The product is complete on return.
@@ -35,7 +35,16 @@ def matmul(
             Hopper's tensor cores, with an error like that of float32, and acts as "tuned" where
             it cannot. "tiled" and "naive" are the slow textbook kernels.
         device_memory_limit: The most bytes of GPU memory for tiles, and for the workspace of
-            "tensor".
+            "tensor". By default, three quarters of what is free.
+
+    Returns:
+        `out`, or the new matrix of m by n.
+
+    Raises:
+        TypeError: Unless `a` and `b` are both float32 or both float64, or if an operand is in a
+            file, compressed or big-endian.
+        ValueError: If the shapes do not fit, `out` has another type or overlaps an input, or the
+            memory limit is too small for one tile.
     """
     if kernel not in (names := list(MatmulKernel.__members__)):
         raise ValueError(f"ferry.matmul: kernel={kernel!r} is unknown; choose one of {names}")

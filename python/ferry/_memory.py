@@ -21,10 +21,10 @@ def empty(
     """A new row-major array whose elements are not initialised.
 
     Args:
-        shape: Its extents.
+        shape: The length of each axis, or one number for an array of one axis.
         dtype: A NumPy or PyTorch type, or its name.
-        kind: The memory that it is in. "compressed" gives a `CompressedArray`, which must be
-            written before it is read.
+        kind: The memory that it is in: "device", "pinned", "host", "managed" or "compressed". The
+            last gives a `CompressedArray`, which must be written before it is read.
         device: As for `to_device`.
         stream: A stream that may use it at once, and whose GPU is the default. Every stream may
             use a `ferry.Array`.
@@ -77,12 +77,16 @@ class PoolStats:
 
 
 def stats() -> PoolStats:
-    """The memory that ferry holds now."""
+    """The memory that ferry holds now, as a `PoolStats`."""
     names = (field.name for field in dataclasses.fields(PoolStats))
     return PoolStats(**dict(zip(names, _core.stats(), strict=True)))
 
 
 def trim() -> None:
-    """Returns all cached memory to the system. It waits for the work queued on the GPUs."""
+    """Returns cached memory to the system, including an idle snapshot of `save_async`.
+
+    It waits for the work queued on the GPUs. Arrays that are alive, and the gaps between
+    compressed arrays, stay.
+    """
     _background_save.WRITER.release_memory()
     _core.trim()

@@ -6,7 +6,7 @@ from ferry import _core, _views
 
 
 class Pinned:
-    """An array's pinning, from `pin`. It keeps the array alive, and ends when deleted."""
+    """Keeps an array pinned and alive until it is closed or deleted. `pin` returns one."""
 
     __slots__ = ("_array", "_range")
 
@@ -31,6 +31,13 @@ def pin(x: Any) -> Pinned:
     """Pins a host array where it is, so that its copies need no CPU. Use it in a `with` block.
 
     Pinning costs more than one copy, so it pays for a buffer that is reused, or where CPUs are few.
+
+    Args:
+        x: An array in ordinary host memory.
+
+    Returns:
+        A `Pinned`, whose `with` block gives `x`. The array stays pinned until the block ends, or
+        until the `Pinned` is closed or deleted, which waits for the work queued on the GPUs.
 
     Raises:
         ValueError: If `x` is not ordinary host memory, or is pinned already.
