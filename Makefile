@@ -10,7 +10,7 @@ CONFIGURE = $(RUN) cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 SANITIZED = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DCMAKE_UNITY_BUILD=ON \
 	-DFERRY_BUILD_TOOLS=OFF -DFERRY_BUILD_EXAMPLES=OFF
 
-.PHONY: all configure bench test install sanitize asan tsan lint format fuzz clean
+.PHONY: all configure bench test install sanitize asan tsan lint format docs fuzz clean
 
 all: configure
 	$(RUN) cmake --build $(BUILD) -j $(JOBS) --target ferry ferry_command
@@ -48,6 +48,16 @@ lint: configure
 format:
 	@scripts/install-deps lint
 	$(RUN) scripts/lint --format
+
+# The site is built afresh each time, so that every warning is reported again.
+docs: export DOXYGEN_OUTPUT = $(abspath $(BUILD))/docs/doxygen
+docs:
+	@scripts/install-deps docs
+	rm -rf $(BUILD)/docs
+	mkdir -p $(DOXYGEN_OUTPUT)
+	$(RUN) doxygen docs/Doxyfile
+	$(RUN) sphinx-build --quiet --fail-on-warning -d $(BUILD)/docs/doctrees docs $(BUILD)/docs/html
+	@echo "ferry: open $(BUILD)/docs/html/index.html"
 
 fuzz: all
 	@scripts/install-deps test clang

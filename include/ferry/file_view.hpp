@@ -43,9 +43,9 @@ struct stored_form {
 
 /// Elements in a file, as a source for `copy`, which reads only those that it needs.
 ///
-/// It comes from `file::get`, `file::converted` or `file_range`, and keeps the file open. It slices
-/// as a `view` does: slicing reads nothing, and throws `invalid_argument` for an argument that is
-/// out of range.
+/// It comes from `file_range`, or from `get` or `converted` on a `file`, and keeps the file open.
+/// It slices as a `view` does: slicing reads nothing, and throws `invalid_argument` for an argument
+/// that is out of range.
 template <class T, int Rank>
 class file_view {
  public:
