@@ -7,8 +7,11 @@
 #include "gil.hpp"
 #include "io/formats.hpp"
 #include "many_arrays.hpp"
+#include "memory/pinned_cache.hpp"
 #include "pinned_range.hpp"
 #include "plan/dtypes.hpp"
+#include "system/byte_size.hpp"
+#include "system/cgroup.hpp"
 #include "system/pages.hpp"
 
 #include <ferry/error.hpp>
@@ -245,6 +248,14 @@ void bind_devices(nb::module_& core) {
     return detail::active_backend().is_capturing(stream_at(stream));
   });
   core.def("set_capture_probe", set_capture_probe);
+}
+
+void bind_memory(nb::module_& core) {
+  core.def("parse_byte_size", detail::parse_byte_size);
+  core.def("format_byte_size", detail::format_byte_size);
+  core.def("cgroup_memory_limit", [] { return detail::read_cgroup_limits().memory_bytes; });
+  core.def("raise_pinned_cache_bound",
+           [](std::size_t bytes) { detail::pinned_cache::get().raise_bound(bytes); });
   core.def("trim", [] {
     release_deferred();
     without_gil(trim);
@@ -275,4 +286,5 @@ NB_MODULE(_core, core) {
   ferry::python::bind_file_views(core);
   ferry::python::bind_calls(core);
   ferry::python::bind_devices(core);
+  ferry::python::bind_memory(core);
 }

@@ -126,8 +126,18 @@ pinned_reservation pinned_cache::make_room(std::size_t bytes) {
   return std::move(*share);
 }
 
+void pinned_cache::raise_bound(std::size_t bytes) {
+  const std::size_t allowed = std::min(bytes, pinned_reservation::limit() - max_cached_bytes());
+  const std::scoped_lock lock(mutex_);
+  extra_bytes_ = std::max(extra_bytes_, allowed);
+}
+
 void pinned_cache::trim() {
   const std::shared_lock borrowing(borrowers_);
+  {
+    const std::scoped_lock lock(mutex_);
+    extra_bytes_ = 0;
+  }
   release_all();
 }
 
@@ -165,14 +175,16 @@ void pinned_cache::release(entries& released) {
 }
 
 void pinned_cache::shrink_to_bound() {
-  const std::size_t bound = max_cached_bytes();
+  const std::size_t usual_bound = max_cached_bytes();
   {
     const std::scoped_lock lock(mutex_);
+    const std::size_t bound = usual_bound + extra_bytes_;
+    const std::size_t max_count = max_cached_blocks + extra_bytes_ / huge_page_bytes;
     std::size_t bytes = 0;
     std::size_t count = 0;
     for (auto after = idle_.end(); after != idle_.begin();) {
       const auto each = std::prev(after);
-      if (count < max_cached_blocks && each->block->size() <= bound - bytes) {
+      if (count < max_count && each->block->size() <= bound - bytes) {
         bytes += each->block->size();
         ++count;
         after = each;

@@ -31,7 +31,12 @@ class pinned_cache {
   /// @throws out_of_memory if that does not make room.
   [[nodiscard]] pinned_reservation make_room(std::size_t bytes);
 
-  /// Releases every cached block, after waiting for its fence.
+  /// Lets the cache keep `bytes` more than it usually does, until `trim`. It is for work that
+  /// releases gigabytes and takes them again at every step, and would pin them anew each time.
+  /// The largest request holds.
+  void raise_bound(std::size_t bytes);
+
+  /// Releases every cached block, after waiting for its fence, and restores the usual bound.
   void trim();
 
   [[nodiscard]] std::size_t cached_bytes() const;
@@ -59,6 +64,7 @@ class pinned_cache {
   entries idle_;
   /// Blocks that will not be reused, and wait only for their fences.
   entries surplus_;
+  std::size_t extra_bytes_ = 0;
   bool releasing_later_ = false;
 };
 
