@@ -12,6 +12,7 @@ from ferry._matmul import matmul
 from ferry._memory import PoolStats, empty, stats, trim
 from ferry._pin import Pinned, pin
 from ferry._prefetch import prefetch
+from ferry._prefetcher import Prefetcher
 from ferry._stored import StoredArray
 
 __version__: str = _core.version
@@ -23,6 +24,7 @@ __all__ = [
     "PendingSave",
     "Pinned",
     "PoolStats",
+    "Prefetcher",
     "StoredArray",
     "Transfer",
     "compress",

@@ -17,12 +17,15 @@ from ferry import (
     _tensors,
     _views,
 )
-from ferry._core import Call, Kind, View
+from ferry._core import Call, Kind, PendingCopy, View
 from ferry._frameworks import Framework
 from ferry._structure import Leaf, Structure
 
 # A shorter list gains little from being handled as a whole.
 _MANY_ARRAYS = 16
+
+# Takes over a copy in flight, and the number of its GPU.
+Keep = Callable[[PendingCopy, int], None]
 
 
 def new_for(call: Call, maker: Framework, kind: Kind, dtype: str, shape: Sequence[int]) -> Any:
@@ -34,16 +37,16 @@ def new_for(call: Call, maker: Framework, kind: Kind, dtype: str, shape: Sequenc
     return array, view
 
 
-def _start(call: Call, pairs: list[tuple[View, View]], non_blocking: bool, progress: Any) -> None:
+def _start(call: Call, pairs: list[tuple[View, View]], keep: Keep | None, progress: Any) -> None:
     # A file can fail while it is read, and only a call that waits can say so.
-    if non_blocking and not any(source.in_file for source, _ in pairs):
-        _in_flight.keep(call.copy_async(pairs, None, None), call.device)
+    if keep is not None and not any(source.in_file for source, _ in pairs):
+        keep(call.copy_async(pairs, None, None), call.device)
     else:
         call.copy(pairs, progress=progress)
 
 
 def _upload_many(
-    arrays: list[Any], maker: Framework, device: int | None, stream: Any, non_blocking: bool
+    arrays: list[Any], maker: Framework, device: int | None, stream: Any, keep: Keep | None
 ) -> list[Any] | None:
     """Copies a long list of ordinary arrays with no Python step for each, or returns None."""
     owner = _frameworks.owner_of(arrays[0])
@@ -55,7 +58,7 @@ def _upload_many(
     _views.view_of(arrays[0], call)
     results, destinations = maker.new_on_gpu(views, call.device)
     _views.view_of(results[0], call)
-    _start(call, list(zip(views, destinations, strict=True)), non_blocking, None)
+    _start(call, list(zip(views, destinations, strict=True)), keep, None)
     return results
 
 
@@ -69,12 +72,13 @@ def copy_to_new(
     dtype: Any,
     progress: Callable[[int, int], object] | None = None,
     lend: Callable[[Any], Any] | None = None,
-    non_blocking: bool = False,
+    keep: Keep | None = None,
 ) -> Any:
     """Copies all the arrays of a structure into new memory as one batch, and rebuilds it.
 
     `lend` is for a copy on behalf of another thread, and gets to replace each new array. The
     stream is then ferry's choice, so the copy follows an array's borrowers as if none were named.
+    With `keep`, the call does not wait for the copy.
     """
     wanted = None if dtype is None else _dtypes.name_of(dtype)
 
@@ -97,7 +101,7 @@ def copy_to_new(
                 pairs.append((view, destination))
             position = None
             # An object's own code may use its tensors on any stream.
-            _start(call, pairs, non_blocking and not in_movable, progress)
+            _start(call, pairs, None if in_movable else keep, progress)
         except Exception as error:
             position = _messages.refused_pair(error) if position is None else position
             if position is not None and not in_movable:
@@ -110,7 +114,7 @@ def copy_to_new(
     if plain and len(source.arrays) >= _MANY_ARRAYS:
         # The general way fails as this one did, and says which member is at fault.
         with contextlib.suppress(TypeError, ValueError):
-            results = _upload_many(source.arrays, maker, device, stream, non_blocking)
+            results = _upload_many(source.arrays, maker, device, stream, keep)
     if results is None:
         results = copy_arrays(source.arrays, maker)
     if not source.movables:
@@ -156,9 +160,8 @@ def copy_value(
     # `[1.0, 2.0]` is surely meant as an array, and would otherwise come back as it was.
     if isinstance(x, list | tuple) and source.holds_only_numbers():
         raise TypeError("ferry: this holds numbers and no array; make one with numpy.asarray()")
-    result = copy_to_new(
-        source, kind, maker, device=device, stream=stream, dtype=dtype, non_blocking=non_blocking
-    )
+    keep = _in_flight.keep if non_blocking else None
+    result = copy_to_new(source, kind, maker, device=device, stream=stream, dtype=dtype, keep=keep)
     if source.unopened:
         _structure.warn_unopened(source.unopened)
     return result

@@ -14,6 +14,10 @@ from ferry._array import Array
 from ferry._compressed_array import CompressedArray
 from ferry._core import Kind, View
 
+# The driver stages a pageable upload of up to this size and returns, even on a busy stream.
+_SMALL_BYTES = 64 << 10
+_FEW_ARRAYS = 16
+
 
 class Framework(abc.ABC):
     """A library's arrays and streams. One without streams of its own has the default stream."""
@@ -42,6 +46,13 @@ class Framework(abc.ABC):
 
     def upload_plainly(self, array: Any) -> Any:
         """A short way for one NumPy array and no options, or None to take the general one."""
+        return None
+
+    def upload_small(self, arrays: list[Any], device: int) -> list[Any] | None:
+        """Uploads a few tiny arrays of its own on its current stream, or returns None.
+
+        The sources may change on return. For these, planning a copy takes longer than making it.
+        """
         return None
 
     def plain_views(self, arrays: list[Any]) -> list[View] | None:
@@ -216,6 +227,17 @@ class Torch(Framework):
         device = tensor.get_device()
         _core.upload_to(array, tensor.data_ptr(), device, self.current_stream(device))
         return tensor
+
+    def upload_small(self, arrays: list[Any], device: int) -> list[Any] | None:
+        if len(arrays) > _FEW_ARRAYS or not all(map(self._is_small_and_pageable, arrays)):
+            return None
+        return [each.to(device, non_blocking=True) for each in arrays]
+
+    def _is_small_and_pageable(self, array: Any) -> bool:
+        if type(array) is not self._torch.Tensor or array.layout is not self._torch.strided:
+            return False
+        is_plain = array.is_cpu and array.is_contiguous() and not array.requires_grad
+        return bool(is_plain and array.nbytes <= _SMALL_BYTES and not array.is_pinned())
 
     def with_class_of(self, source: Any, array: Any) -> Any:
         if type(source) is self._torch.Tensor:

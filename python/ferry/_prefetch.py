@@ -207,6 +207,9 @@ def prefetch(
     that is current then. Values that are no arrays pass through, the loader's exceptions are
     raised in their turn, and leaving the loop stops the thread.
 
+    The thread shares the global random generators with the loop. If both draw from them, seeded
+    runs do not repeat; use `Prefetcher` for those.
+
     Args:
         batches: Any iterable, such as a DataLoader, of what `to_device` takes.
         depth: How many batches to keep ready.
