@@ -3,12 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ferry.torch._activations import offload_activations
+from ferry.torch._load_model import load_model
+from ferry.torch._move import move
+from ferry.torch._offload import offload
+from ferry.torch._sleep import sleep, wake
+
 if TYPE_CHECKING:
     from ferry.torch._distributed import StorageReader, StorageWriter
 
 __all__ = [
     "StorageReader",
     "StorageWriter",
+    "load_model",
+    "move",
+    "offload",
+    "offload_activations",
+    "sleep",
+    "wake",
 ]
 
 

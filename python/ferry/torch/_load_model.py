@@ -1,0 +1,160 @@
+"""Fills a model from a file or a folder."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules.module import _IncompatibleKeys
+
+from ferry import _core, _dtypes, _files, _loading, _messages, _views
+from ferry._stored import Contents, StoredArray
+from ferry.torch import _devices, _models, _move, _spans
+
+
+def _listed(keys: list[str]) -> str:
+    more = f" and {len(keys) - 20} more" if len(keys) > 20 else ""
+    return ", ".join(f'"{key}"' for key in keys[:20]) + more
+
+
+def _missing_keys(stored: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+    """Libraries leave the second name of a tied weight out of their files, so it is not missing."""
+
+    def identity(value: Any) -> object:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_sparse:
+            return id(value)
+        return value.untyped_storage()._cdata, _spans.Window.of(value)
+
+    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    filled = {identity(value) for key, value in tensors.items() if key in stored}
+    tied = {key for key, value in tensors.items() if identity(value) in filled}
+    return [key for key in state if key not in stored and key not in tied]
+
+
+def _shape_faults(stored: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> list[str]:
+    return [
+        f"size mismatch for {key}: the model has {tuple(target.shape)}, and the file "
+        f"{getattr(stored[key], 'shape', 'no array')}"
+        for key, target in targets.items()
+        if not isinstance(stored[key], StoredArray) or stored[key].shape != target.shape
+    ]
+
+
+def _allocate(on_meta: list[torch.Tensor], device: torch.device) -> dict[int, torch.Tensor]:
+    """A real tensor for each meta tensor, by the id of that, with its class and attributes."""
+    made = {}
+    for span in _spans.spans_of(on_meta):
+        flat = span.empty(device)
+        for tensor, window in zip(span.tensors, span.windows, strict=True):
+            real = torch.Tensor._make_subclass(
+                type(tensor), window.within(flat), tensor.requires_grad
+            )
+            vars(real).update(vars(tensor))
+            made[id(tensor)] = real
+    return made
+
+
+def _read_on_host(stored: Any) -> Any:
+    return _loading.load_new(
+        Contents(stored, {}, False), _loading.Options(device="cpu", like=torch)
+    )
+
+
+def _write(stored: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> None:
+    restores = []
+    for key, target in targets.items():
+        source = stored[key]
+        before, after = source._view.dtype, _dtypes.name_of(target.dtype)
+        if before != after and not _core.can_convert(before, after):
+            # ferry converts only floats, and `load_state_dict` converts anything.
+            converted = _read_on_host(source).to(target.dtype)
+            source = StoredArray(_views.view_of(converted, _views.begin_call([], None)))
+        restores.append(_loading.Restore(source, target.detach(), f"[{key!r}]"))
+    call = _views.begin_call([each.target for each in restores], None)
+    pairs = [(each.source._view, _views.destination_view(each.target, call)) for each in restores]
+    _loading.write_in_place(call, restores, pairs)
+
+
+def _replace(model: torch.nn.Module, made: dict[int, torch.Tensor]) -> None:
+    for module in model.modules():
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if id(tensor) in made:
+                setattr(module, name, made[id(tensor)])
+
+
+def load_model(
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    device: Any = None,
+    strict: bool = True,
+    variant: str | None = None,
+) -> Any:
+    """Fills a model from a file or a folder, as one batch. It is complete on return.
+
+    Tensors keep their types and are written in place. Those on the meta device are replaced, and
+    keep their ties. A tied weight may be in the file under only one of its names. Hooks that
+    `load_state_dict` would run, such as those that rename old keys, are not run.
+
+    Args:
+        model: Any `torch.nn.Module`.
+        path: Anything that `ferry.open` reads and that holds a `state_dict`.
+        device: Where the model ends up. By default it stays where it is, or goes to the current
+            GPU if it has tensors on the meta device.
+        strict: Whether missing and unexpected keys are errors.
+        variant: As for `ferry.open`, whose errors this raises too.
+
+    Returns:
+        A named tuple of `missing_keys` and `unexpected_keys`, as from `load_state_dict`.
+
+    Raises:
+        RuntimeError: If shapes differ, or with `strict` if keys do. The model has not changed.
+        TypeError: For a tensor whose memory ferry cannot find, which it names.
+    """
+    _models.require_ordinary("load_model", model)
+    stored = _files._read(path, variant).state
+    if not isinstance(stored, Mapping):
+        raise ValueError(f"ferry.torch.load_model: '{path}' holds no state_dict; use ferry.load()")
+    weights = _models.weights_of(model)
+    real = [(name, tensor) for name, tensor in weights if not tensor.is_meta]
+    _spans.require_movable("load_model", real)
+    for name, tensor in weights:
+        if _spans.is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor):
+            raise TypeError(
+                f"ferry.torch.load_model: {name} is a {type(tensor).__name__}, which a file's "
+                "plain arrays cannot fill; load the model before you convert it"
+            )
+    state = model.state_dict(keep_vars=True)
+    own = {id(tensor) for _, tensor in weights}
+    targets = {key: value for key, value in state.items() if key in stored and id(value) in own}
+    missing, unexpected = _missing_keys(stored, state), [key for key in stored if key not in state]
+    faults = _shape_faults(stored, targets)
+    for kind, keys in ("Missing", missing), ("Unexpected", unexpected):
+        if strict and keys:
+            faults.append(f"{kind} key(s) in state_dict: {_listed(keys)}; strict=False skips them")
+    if faults:
+        raise RuntimeError(
+            f"ferry.torch.load_model: '{path}' does not match this {type(model).__name__}, so "
+            "nothing was written:" + "".join(f"\n  {fault}" for fault in faults)
+        )
+
+    made = {}
+    if device is not None or len(real) < len(weights):
+        home = _devices.resolve(device)
+        wanted = [each for key, each in state.items() if id(each) in own and key not in missing]
+        with torch.inference_mode(False):
+            made = _allocate([each for each in wanted if each.is_meta], home)
+        _move.move_tensors("load_model", _models.with_gradients(real), home)
+    _write(stored, {key: made.get(id(each), each) for key, each in targets.items()})
+    _replace(model, made)
+    # What a module makes up for its state_dict, such as its extra state, only it can take back.
+    if others := {key: stored[key] for key in state if key in stored and key not in targets}:
+        model.load_state_dict(_read_on_host(others), strict=False)
+    if left := [name for name, tensor in _models.weights_of(model) if tensor.is_meta]:
+        _messages.warn(
+            f"ferry.torch.load_model: the file lacks {_listed(left)}, which stay on the meta "
+            "device; assign them, or create the model with only its parameters on that device"
+        )
+    else:
+        _models.flatten_recurrent_weights(model)
+    return _IncompatibleKeys(missing, unexpected)
