@@ -1,6 +1,7 @@
 import pytest
 from support import require
 
+import ferry
 from ferry import _core
 
 
@@ -44,3 +45,33 @@ def jax(monkeypatch):
 @pytest.fixture
 def numba_cuda():
     return on_gpu("numba.cuda")
+
+
+class LateUpload:
+    """Writes its destinations only when it is waited for, so that a missing wait shows."""
+
+    def __init__(self, sources, tensors):
+        self.pair = sources, tensors
+        for tensor in tensors:
+            tensor.fill_(99)
+
+    def wait(self):
+        if self.pair:
+            ferry.copy(*self.pair)
+        self.pair = None
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, monkeypatch):
+    """Where ferry.torch runs a model: on a GPU, or on a CPU that it takes for one."""
+    if request.param == "cuda":
+        return request.getfixturevalue("cuda_torch").device("cuda", 0)
+    torch = require("torch")
+    copy_async = ferry.copy_async
+
+    def copy_late(src, dst, stream):
+        return LateUpload(src, dst) if isinstance(src, list) else copy_async(src, dst)
+
+    monkeypatch.setattr(ferry, "copy_async", copy_late)
+    monkeypatch.setattr("ferry.torch._devices.is_on_gpu", lambda tensor: tensor.ndim > 0)
+    return torch.device("cpu")

@@ -1,0 +1,143 @@
+import contextlib
+import gc
+
+import pytest
+from models import Network, nn, peak_gpu_bytes, seeded, tokens, torch
+from support import assert_same_state, run_python
+
+import ferry.torch
+from ferry.torch import _activations
+
+ACTIVATION_BYTES = 2 * 9 * 64 * 4
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Scales the limits to these tests' tensors, and logs each copy's direction and bytes."""
+    monkeypatch.setattr(_activations, "_SMALLEST_BYTES", 1024)
+    monkeypatch.setattr(_activations, "_WINDOW_BYTES", 4 * ACTIVATION_BYTES)
+    log = []
+    copy_async = ferry.copy_async
+
+    def logged(src, dst, stream):
+        log.append(("up", src[0].nbytes) if isinstance(src, list) else ("down", src.nbytes))
+        return copy_async(src, dst, stream=stream)
+
+    monkeypatch.setattr(ferry, "copy_async", logged)
+    return log
+
+
+def both_ways(gradients):
+    """Checks that `gradients(context)` are the same with and without ferry."""
+    assert_same_state(gradients(ferry.torch.offload_activations), gradients(contextlib.nullcontext))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradients_are_identical_and_nothing_is_fetched_twice(device, copies, autocast):
+    def gradients(context):
+        model = seeded(Network).to(device)
+        with context(), torch.autocast(device.type, torch.bfloat16, autocast):
+            loss = model(tokens(device)).square().mean()
+        loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    both_ways(gradients)
+    down, up = ([size for way, size in copies if way == each] for each in ("down", "up"))
+    assert len(up) > 16
+    assert up == down[: len(up)][::-1]
+
+
+def test_memory_leaves_in_the_forward_pass_and_returns_ahead_of_its_use(device, copies):
+    x = torch.rand(ACTIVATION_BYTES // 4, device=device, requires_grad=True)
+    memory, fetched = [], []
+    with ferry.torch.offload_activations():
+        for _ in range(20):
+            x = x.tanh()
+            memory.append(torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()))
+            x.register_hook(lambda _: fetched.append(len(copies) - 20))
+    assert all(each.expired() for each in memory[:-4])
+    x.sum().backward()
+    # When ten steps have been made, the tensors of the next four are on their way.
+    still_there = 20 - fetched[-1]
+    assert fetched[10] == 10 + 4 - still_there
+
+
+def test_views_repeated_passes_and_second_derivatives(device, copies):
+    def gradients(context):
+        layer = seeded(nn.Linear, 64, 192).to(device)
+        x = torch.randn(18, 64, device=device)
+        with context():
+            for _ in range(6):
+                q, k, v = layer(x).chunk(3, dim=1)
+                x = (q @ k.T).softmax(1) @ v
+            loss = x.square().sum()
+            [first] = torch.autograd.grad(loss, layer.weight, create_graph=True)
+        [again] = torch.autograd.grad(loss, layer.weight, retain_graph=True)
+        return [first, again, *torch.autograd.grad(first.square().sum(), layer.weight)]
+
+    both_ways(gradients)
+    assert copies.count(("down", 18 * 192 * 4)) >= 6
+
+
+def test_views_of_one_tensor_share_a_copy_and_weights_stay(device, copies):
+    layer = nn.Linear(64, 64, device=device)
+    x = torch.randn(2, 9, 64, device=device, requires_grad=True)
+    with ferry.torch.offload_activations():
+        outputs = [layer(x) for _ in range(3)]
+    assert (len(outputs), copies) == (3, [("down", ACTIVATION_BYTES)])
+
+
+@pytest.mark.parametrize("size", [4, 4096])
+def test_a_write_after_saving_is_an_error_as_in_pytorch(device, copies, size):
+    x = torch.rand(size, device=device, requires_grad=True)
+    with ferry.torch.offload_activations():
+        y = x.exp()
+        y += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_graph_that_is_dropped_frees_the_host_memory(device, copies):
+    model = seeded(Network).to(device)
+    gc.collect()
+    before = ferry.stats().pinned_in_use
+    with ferry.torch.offload_activations():
+        output = model(tokens(device))
+    assert ferry.stats().pinned_in_use > before
+    del output
+    assert ferry.stats().pinned_in_use == before
+
+
+def test_the_pinned_cache_keeps_a_steps_memory_until_trim(monkeypatch):
+    monkeypatch.setenv("FERRY_PINNED_LIMIT", "128M")
+    program = """
+import ferry, numpy as np
+
+def cached_after_a_step():
+    arrays = [ferry.compress(np.ones(8 << 20, "uint8")) for _ in range(8)]
+    del arrays
+    return ferry.stats().pinned_cached >> 20
+
+usual = cached_after_a_step()
+ferry._core.raise_pinned_cache_bound(64 << 20)
+raised = cached_after_a_step()
+ferry.trim()
+print(usual <= 32, raised >= 64, cached_after_a_step() <= 32)
+"""
+    assert run_python(program).stdout == "True True True\n"
+
+
+def test_the_gpu_holds_less(cuda_torch):
+    model = seeded(Network, 32, 1024).cuda()
+    batch = torch.randint(100, (16, 1024), device="cuda")
+
+    def gradients(context):
+        with context():
+            loss = model(batch).square().mean()
+        return torch.autograd.grad(loss, list(model.blocks.parameters()))
+
+    expected, usual = peak_gpu_bytes(lambda: gradients(contextlib.nullcontext))
+    for _ in range(2):
+        actual, peak = peak_gpu_bytes(lambda: gradients(ferry.torch.offload_activations))
+        assert_same_state(actual, expected)
+        assert peak < usual / 2
