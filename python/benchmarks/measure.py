@@ -71,7 +71,7 @@ def pinned_upload(nbytes: int) -> Case:
     return Case(lambda _: pinned.cuda(), lambda _, arrived: torch.equal(arrived.cpu(), pinned))
 
 
-def _resident_bytes() -> int:
+def resident_bytes() -> int:
     with open("/proc/self/statm") as status:
         return int(status.read().split()[1]) * 4096
 
@@ -79,10 +79,10 @@ def _resident_bytes() -> int:
 def report_extra_memory(title: str, work: Callable[[], object]) -> None:
     """Prints how far the process grows during `work`, from a ferry that holds nothing."""
     ferry.trim()
-    before = peak = _resident_bytes()
+    before = peak = resident_bytes()
     worker = threading.Thread(target=work)
     worker.start()
     while worker.is_alive():
-        peak = max(peak, _resident_bytes())
+        peak = max(peak, resident_bytes())
         time.sleep(0.001)
     print(f"\nExtra host memory, {title}: {(peak - before) / 2**20:.0f} MiB")

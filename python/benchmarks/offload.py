@@ -1,0 +1,249 @@
+"""Measures ferry.torch on a bf16 transformer of 4.3 GB beside its peers, on a GPU.
+
+Usage: offload.py weights|sleep|activations|load [FOLDER]. It needs `pip install transformers
+accelerate diffusers`, and for `load` a folder with room for 5 GB.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import gc
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import accelerate
+import torch
+import transformers
+from diffusers.hooks import apply_group_offloading
+from measure import Case, finished, pinned_upload, race, resident_bytes, start
+
+import ferry
+import ferry.torch
+
+DEVICE = "cuda"
+SIZES = {"hidden_size": 2560, "intermediate_size": 8192, "num_hidden_layers": 24}
+FEW_TOKENS = (1, 16)
+MANY_TOKENS = (16, 1024)
+TRAINING_TOKENS = (8, 256)
+
+
+def make_model(device: str, attention: str = "sdpa") -> Any:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        **SIZES, num_attention_heads=20, vocab_size=1024, use_cache=False
+    )
+    options = {"dtype": torch.bfloat16, "attn_implementation": attention}
+    with accelerate.init_empty_weights() if device == "meta" else torch.device(device):
+        return transformers.AutoModel.from_config(config, **options).eval()
+
+
+def make_tokens(shape: tuple[int, int]) -> Any:
+    return torch.randint(1024, shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def bytes_of(module: Any) -> int:
+    return sum(each.nbytes for each in module.parameters())
+
+
+def output_of(model: Any, tokens: Any) -> Any:
+    with torch.no_grad():
+        return model(tokens).last_hidden_state
+
+
+def seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    finished(work())
+    return time.perf_counter() - began
+
+
+def link_speed(nbytes: int) -> float:
+    """In bytes per second."""
+    upload = functools.partial(pinned_upload(nbytes).run, 0)
+    return nbytes / statistics.median(seconds(upload) for _ in range(5))
+
+
+def by_diffusers(model: Any, **options: bool) -> None:
+    device = torch.device(DEVICE)
+    apply_group_offloading(model, device, num_blocks_per_group=1, use_stream=True, **options)
+
+
+OFFLOADERS: dict[str, Callable[[Any], object]] = {
+    "accelerate": lambda model: accelerate.cpu_offload(model, torch.device(DEVICE)),
+    "diffusers": by_diffusers,
+    "diffusers, record_stream": lambda model: by_diffusers(model, record_stream=True),
+    "ferry": lambda model: ferry.torch.offload(model, 3 * bytes_of(model.layers[0]), device=DEVICE),
+}
+
+
+class Offloaded(NamedTuple):
+    set_up_seconds: float
+    host_bytes: int
+    peak_gpu_bytes: int
+    few_tokens_seconds: float
+    many_tokens_slowdown: float
+    is_identical: bool
+
+
+def seconds_per_pass(model: Any, tokens: Any, passes: int = 3) -> float:
+    """Passes follow each other, so that what is uploaded ahead for the next one is paid for."""
+
+    def run() -> None:
+        for _ in range(passes):
+            output_of(model, tokens)
+
+    run()
+    return statistics.median(seconds(run) for _ in range(3)) / passes
+
+
+def run_offloaded(name: str) -> Offloaded:
+    model = make_model(DEVICE)
+    few, many = make_tokens(FEW_TOKENS), make_tokens(MANY_TOKENS)
+    expected = [output_of(model, tokens).cpu() for tokens in (few, many)]
+    resident_seconds = seconds_per_pass(model, many)
+    before = resident_bytes()
+    model.cpu()
+    set_up = seconds(lambda: OFFLOADERS[name](model))
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    few_seconds = seconds_per_pass(model, few)
+    host, peak = resident_bytes() - before, torch.cuda.max_memory_allocated()
+    slowdown = seconds_per_pass(model, many) / resident_seconds
+    outputs = [output_of(model, tokens).cpu() for tokens in (few, many)]
+    is_identical = all(map(torch.equal, outputs, expected))
+    return Offloaded(set_up, host, peak, few_seconds, slowdown, is_identical)
+
+
+def measure_weights() -> None:
+    nbytes = bytes_of(make_model("meta"))
+    link = link_speed(nbytes)
+    print(
+        f"\n{nbytes / 1e9:.2f} GB in a budget of three blocks, on a link of {link / 1e9:.1f} GB/s"
+    )
+    for name in OFFLOADERS:
+        # A process of its own shows each one's host memory, and its first set-up.
+        spawn = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
+            result = pool.submit(run_offloaded, name).result()
+        print(
+            f"  {name:<26}few tokens {nbytes / result.few_tokens_seconds / link:.2f} of the link, "
+            f"many {result.many_tokens_slowdown:.2f} of the resident time, "
+            f"host memory {result.host_bytes / nbytes:.2f} of the weights, "
+            f"set-up {result.set_up_seconds / nbytes * 1e9:.2f} s/GB, "
+            f"GPU peak {result.peak_gpu_bytes / 1e9:.2f} GB, "
+            f"outputs {'identical' if result.is_identical else 'DIFFERENT'}",
+            flush=True,
+        )
+        if name == "ferry" and not result.is_identical:
+            sys.exit("ferry gave wrong outputs")
+
+
+def measure_sleep() -> None:
+    model, tokens = make_model(DEVICE), make_tokens(FEW_TOKENS)
+    nbytes, expected = bytes_of(model), output_of(model, tokens)
+    link = link_speed(nbytes)
+    ways: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
+        ".cpu(), .cuda()": (
+            lambda: (model.cpu(), torch.cuda.empty_cache()),
+            lambda: model.to(DEVICE),
+        ),
+        "ferry sleep, wake": (lambda: ferry.torch.sleep(model), lambda: ferry.torch.wake(model)),
+        "ferry move": (
+            lambda: (ferry.torch.move(model, "cpu"), torch.cuda.empty_cache()),
+            lambda: ferry.torch.move(model, DEVICE),
+        ),
+    }
+    print(f"\n{nbytes / 1e9:.2f} GB off the GPU and back, on a link of {link / 1e9:.1f} GB/s")
+    peer = 0.0
+    for name, (leave, come_back) in ways.items():
+        torch.cuda.empty_cache()
+        downs, ups = zip(*[(seconds(leave), seconds(come_back)) for _ in range(3)], strict=True)
+        if not torch.equal(output_of(model, tokens), expected):
+            sys.exit(f"{name} gave wrong weights")
+        peer, up = peer or downs[0], nbytes / statistics.median(ups)
+        print(
+            f"  {name:<20}first down {nbytes / downs[0] / 1e9:6.2f} GB/s "
+            f"({peer / downs[0]:.1f} x .cpu()), later {nbytes / downs[-1] / 1e9:6.2f} GB/s, "
+            f"up {up / 1e9:6.2f} GB/s ({up / link:.2f} of the link)",
+            flush=True,
+        )
+
+
+def measure_activations() -> None:
+    # Fused attention's gradients differ from run to run, and so could not be verified.
+    model, tokens = make_model(DEVICE, "eager"), make_tokens(TRAINING_TOKENS)
+    weights = list(model.layers.parameters())
+
+    def step(context: Callable[[], Any]) -> Any:
+        with context():
+            loss = model(tokens).last_hidden_state.float().sin().mean()
+        return finished(torch.autograd.grad(loss, weights))
+
+    expected = step(contextlib.nullcontext)
+
+    def case(context: Callable[[], Any]) -> Case:
+        return Case(lambda _: step(context), lambda _, got: all(map(torch.equal, got, expected)))
+
+    cases = {
+        "on the GPU": case(contextlib.nullcontext),
+        "save_on_cpu": case(lambda: torch.autograd.graph.save_on_cpu(pin_memory=True)),
+        "ferry": case(ferry.torch.offload_activations),
+    }
+    race("A training step, with GB/s counted in weights", bytes_of(model), cases, 5)
+    for name, each in cases.items():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        each.run(0)
+        print(f"  {name:<24}adds {(torch.cuda.max_memory_allocated() - before) / 1e9:.2f} GB")
+
+
+def measure_load() -> None:
+    saved, tokens = make_model(DEVICE), make_tokens(FEW_TOKENS)
+    nbytes, expected = bytes_of(saved), output_of(saved, tokens)
+    empty: list[Any] = []
+
+    def is_right(_: int, model: Any) -> bool:
+        return bool(torch.equal(output_of(model, tokens), expected))
+
+    with tempfile.TemporaryDirectory(dir=sys.argv[2] if sys.argv[2:] else ".") as folder:
+        saved.save_pretrained(folder, max_shard_size="2GB")
+
+        def by_transformers(_: int) -> Any:
+            return finished(transformers.AutoModel.from_pretrained(folder, device_map=DEVICE))
+
+        def by_ferry(model: Any) -> Any:
+            ferry.torch.load_model(model, folder, device=DEVICE)
+            return model
+
+        cases = {
+            "pinned": pinned_upload(nbytes),
+            "from_pretrained": Case(by_transformers, is_right),
+            "ferry load_model": Case(
+                lambda _: by_ferry(empty.pop()), is_right, lambda: empty.append(make_model("meta"))
+            ),
+            "ferry, and construction": Case(lambda _: by_ferry(make_model("meta")), is_right),
+        }
+        race(f"A cached folder of {nbytes / 1e9:.2f} GB", nbytes, cases, 5)
+
+
+def main() -> None:
+    measures = {
+        "weights": measure_weights,
+        "sleep": measure_sleep,
+        "activations": measure_activations,
+        "load": measure_load,
+    }
+    if len(sys.argv) not in (2, 3) or sys.argv[1] not in measures:
+        sys.exit(__doc__)
+    start()
+    transformers.logging.disable_progress_bar()
+    measures[sys.argv[1]]()
+
+
+if __name__ == "__main__":
+    main()
