@@ -13,9 +13,10 @@ SOURCE = pathlib.Path(__file__).parents[2]
 PAGES = [SOURCE / "README.md", *sorted(SOURCE.glob("docs/*.md"))]
 
 
-def code_in(language):
+def code_in(language, but=None):
     pattern = rf"^```{language}\n(.*?)^```"
-    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.M | re.S)]
+    texts = [page.read_text() for page in PAGES if page.name != but]
+    return [block for text in texts for block in re.findall(pattern, text, re.M | re.S)]
 
 
 def cached(name):
@@ -76,7 +77,10 @@ def test_the_docs_cpp_builds_with_pkg_config_and_runs(prefix, needs):
     run("./a.out")
 
 
-@pytest.mark.parametrize("block", code_in("python"), ids=lambda block: block.split("\n")[2][:40])
+# The recipes need a model, and have their own tests among those of the package.
+@pytest.mark.parametrize(
+    "block", code_in("python", but="recipes.md"), ids=lambda block: block.split("\n")[2][:40]
+)
 def test_the_docs_python_runs(block):
     if "torch" not in block or (ON_GPU and importlib.util.find_spec("torch")):
         run(sys.executable, "-c", block, env={"PYTHONPATH": str(BUILD / "python")})
