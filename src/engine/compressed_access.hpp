@@ -1,10 +1,10 @@
 #pragma once
 
-#include "system/worker_pool.hpp"
 #include "engine/feeder.hpp"
 #include "engine/packer.hpp"
 #include "engine/stream_order.hpp"
 #include "plan/copy_plan.hpp"
+#include "system/worker_pool.hpp"
 
 namespace ferry::detail {
 

@@ -588,7 +588,8 @@ TEST(CompressedPool, NeverGivesOutAByteTwiceAndEndsEmpty) {
     const auto chosen = std::next(held.begin(), between(random, 0, std::ssize(held) - 1));
     const std::size_t kept = between(random, 0, 1) == 0 ? 0 : chosen->second / 48 * 16;
     pool.give_back(chosen->first + kept, chosen->second - kept);
-    if ((chosen->second = kept) == 0) {
+    chosen->second = kept;
+    if (kept == 0) {
       held.erase(chosen);
     }
   }

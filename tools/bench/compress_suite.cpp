@@ -32,7 +32,7 @@ using bf16 = __nv_bfloat16;
 template <class T>
 void fill_normal(std::span<T> values) {
   constexpr unsigned pool_bits = 20;
-  std::mt19937 seeded(1);  // NOLINT(bugprone-random-generator-seed): every run has the same data
+  std::mt19937 seeded(1);
   std::normal_distribution<float> normal;
   std::vector<T> pool(std::min(values.size(), std::size_t{1} << pool_bits));
   std::ranges::generate(pool, [&] { return T(normal(seeded)); });
