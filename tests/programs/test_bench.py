@@ -37,7 +37,7 @@ def test_version():
 def test_every_case_is_reported_each_way():
     shown = ferry("bench", "--size", "1.5 mb", "--repeat", 3, "--json", "a", "--csv", "b").stdout
     assert ("a CPU's" in shown) != ON_GPU
-    assert "±" in shown
+    assert ("±" in shown) == ON_GPU
     report = read("a")
     assert (report["schema"], report["backend"]) == (1, "cuda" if ON_GPU else "host")
     assert report["machine"]["uuid"]
@@ -59,10 +59,29 @@ def test_every_case_is_reported_each_way():
     assert [float(line["median"]) if line["median"] else None for line in lines] == medians
 
 
+def test_without_a_gpu_it_leads_with_what_it_verified_and_how_to_get_real_figures():
+    ended = ferry("bench", "--size", "1M", "--json", "a", env=NO_GPU)
+    verified = sum(each["verified"] for each in read("a")["results"])
+    first, second, *_ = ended.stdout.splitlines()
+    assert first.startswith(f"{verified} of {verified} checks gave the right bytes")
+    assert "NVIDIA GPU" in second
+    assert all(re.search(rf"copy +{case} +2 verified", ended.stdout) for case in CASES)
+    assert not re.search(r"%|GB/s", ended.stdout)
+    assert ended.stderr == ""
+
+
+@on_host
+def test_a_suite_that_needs_a_gpu_claims_nothing():
+    shown = ferry("bench", "hierarchy").stdout
+    assert shown.startswith("Nothing could be verified")
+    assert "skipped: needs a GPU" in shown
+
+
 @on_host
 def test_all_runs_every_listed_suite_and_verifies_its_bytes():
     listed = [line.split()[0] for line in ferry("bench", "--list").stdout.splitlines()]
-    ferry("bench", "all", "--size", "20K", "--repeat", 1, "--json", "a")
+    shown = ferry("bench", "all", "--size", "20K", "--repeat", 1, "--json", "a").stdout
+    assert not re.search(r"of pinned|±| x ", shown)
     rows = read("a")["results"]
     assert {each["suite"] for each in rows} == {"doctor", *listed}
     assert all(each.get("skipped") or each["verified"] for each in rows)

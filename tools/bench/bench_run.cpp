@@ -118,7 +118,9 @@ result bench_run::record(const std::string& name, const workload& work, std::vec
 
 void bench_run::skip(const std::string& name, const std::string& reason) {
   results_.push_back({.suite = suite_, .name = name, .work = {"", "none"}, .skipped = reason});
-  fmt::print("Skipped {}, {}: {}\n", suite_, name, reason);
+  if (!on_host_backend()) {
+    fmt::print("Skipped {}, {}: {}\n", suite_, name, reason);
+  }
 }
 
 void bench_run::note(const std::string& name, const std::string& variant, const std::string& unit,

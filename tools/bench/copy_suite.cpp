@@ -137,7 +137,7 @@ void print_direction(const std::vector<result>& results, int repeat) {
 
 void measure_copy(bench_run& run) {
   const std::size_t bytes = run.size(128 * detail::mib, 128 * detail::mib);
-  const int repeat = run.repeat(100, 10);
+  const int repeat = run.repeat(100, 3);
   const int device_number = run.options().device;
   const bool maps = active_backend().properties(device_number).maps_host_memory;
   arena_pair pageable(memory_kind::pageable, bytes);

@@ -12,6 +12,9 @@
 namespace ferry::tools {
 
 void print_table(const std::string& title, const text_table& rows, std::size_t left_columns) {
+  if (on_host_backend()) {
+    return;
+  }
   const std::string table = format_table(rows, left_columns);
   fmt::print("{}\n{}\n{}{}\n", title, hardware_note(current_device().get()), table,
              table.find("%~") == std::string::npos ? "" : "  ~ marks a noisy figure\n");
@@ -53,7 +56,7 @@ void comparison::add(const std::string& label, std::span<const result> results) 
 }
 
 void comparison::print(const std::string& title) const {
-  if (rows_.empty()) {
+  if (rows_.empty() || on_host_backend()) {
     return;
   }
   print_table(fmt::format("{} (median {})", title, unit_), rows_);

@@ -9,7 +9,8 @@
 
 namespace ferry::tools {
 
-/// Prints rows under a title that names the hardware.
+/// Prints rows under a title that names the hardware. On the host back end it prints nothing,
+/// since `format_verification` takes the place of every table.
 void print_table(const std::string& title, const text_table& rows, std::size_t left_columns = 1);
 
 /// The figure with its spread.

@@ -2,6 +2,7 @@
 #include "backend/context.hpp"
 #include "bench/stopwatch.hpp"
 #include "bench/suites.hpp"
+#include "bench/verification.hpp"
 #include "cli/job.hpp"
 #include "cli/outputs.hpp"
 #include "doctor/survey.hpp"
@@ -30,17 +31,12 @@ std::vector<int> devices_to_examine(std::optional<int> asked) {
   return devices;
 }
 
-void print_notices() {
+void warn_unless_release() {
   if (std::string_view(FERRY_BUILD_TYPE) != "Release" ||
       !std::string_view(FERRY_SANITIZERS).empty()) {
     fmt::print(
         stderr,
         "ferry: warning: this is not a plain Release build, so its figures understate ferry\n");
-  }
-  if (on_host_backend()) {
-    fmt::print(stderr,
-               "ferry: no GPU is in use, so this runs on the host back end, with less data and "
-               "fewer samples; the figures are a CPU's\n");
   }
 }
 
@@ -87,7 +83,7 @@ int bench_command(bench_arguments arguments) {
   }
   options.device = chosen_device(arguments.device);
   const output_paths paths = prepare_outputs(arguments.outputs);
-  print_notices();
+  warn_unless_release();
   result_file file = start_results(options.device);
   const bool all = arguments.suite == "all";
   options.brief = all;
@@ -99,6 +95,11 @@ int bench_command(bench_arguments arguments) {
     if (all || each.name == arguments.suite) {
       run_suite(each, options, file);
     }
+  }
+  if (on_host_backend()) {
+    fmt::print("{}", format_verification(file.results));
+    // The results may go to /dev/stdout too, and must follow this.
+    static_cast<void>(std::fflush(stdout));
   }
   // An idle GPU slows its PCIe link down, so read the link again after the work.
   file.machine = identify(options.device);
