@@ -5,8 +5,15 @@ CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
 export FERRY_DEPS ?= $(abspath $(BUILD))/deps
 
+# `make bench` alone builds for this machine's GPUs. What any other goal builds may run elsewhere.
+ifeq ($(MAKECMDGOALS),bench)
+LOCAL_GPUS := ON
+else
+LOCAL_GPUS := OFF
+endif
+
 RUN := scripts/with-deps
-CONFIGURE = $(RUN) cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+CONFIGURE = $(RUN) cmake -S . -G Ninja --log-level=WARNING -DFERRY_LOCAL_GPUS=$(LOCAL_GPUS) $(CMAKE_FLAGS)
 SANITIZED = -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' -DCMAKE_UNITY_BUILD=ON \
 	-DFERRY_BUILD_TOOLS=OFF -DFERRY_BUILD_EXAMPLES=OFF
 

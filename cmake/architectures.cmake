@@ -17,5 +17,32 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   endif()
 endif()
 
+# Keeps the entries that serve this machine's GPUs, so that they run the same code as in a full build.
+# CMake's own `native` is an error without a GPU, and for a GPU that is newer than the toolkit.
+if(FERRY_LOCAL_GPUS)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE listing ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" gpus "${listing}")
+  list(TRANSFORM gpus REPLACE "[.\n]" "")
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE -real "" OUTPUT_VARIABLE known)
+  # The oldest PTX is the quickest to build, and runs on any GPU that turns up later.
+  list(GET known 0 oldest)
+  set(CMAKE_CUDA_ARCHITECTURES ${oldest}-virtual)
+  if(gpus)
+    set(CMAKE_CUDA_ARCHITECTURES "")
+  endif()
+  foreach(gpu IN LISTS gpus)
+    string(REGEX REPLACE ".$" 0 family ${gpu})
+    if(gpu IN_LIST known)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES ${gpu}-real)
+    elseif(family IN_LIST known)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES ${family}-real)
+    else()
+      list(APPEND CMAKE_CUDA_ARCHITECTURES 90-virtual)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+endif()
+
 # The largest kernel file would otherwise hold up a parallel build, one architecture after another.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--threads=2>)

@@ -23,15 +23,16 @@ list(APPEND cuda_options ${host_options})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 
-# Under CMAKE_UNITY_BUILD, which halves the time to compile, each folder is one unit.
+# Under CMAKE_UNITY_BUILD, which halves the time to compile, the C++ of each folder is one unit.
 function(unite_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  list(FILTER ARGN INCLUDE REGEX [[\.cpp$]])
   foreach(source IN LISTS ARGN)
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME folder)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
   endforeach()
   if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    target_compile_options(${target} PRIVATE -Wno-subobject-linkage)
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
   endif()
 endfunction()

@@ -5,14 +5,19 @@ set(ferry_private_from_command ${ferry_private_from_command} PARENT_SCOPE)
 # What needs no GPU: result files, reports, and the rules of the doctor and of the trace.
 file(GLOB sources CONFIGURE_DEPENDS results/*.cpp report/*.cpp)
 add_library(ferry_analysis STATIC ${sources} doctor/rules.cpp trace/findings.cpp)
-unite_by_folder(ferry_analysis ${sources})
+set_target_properties(ferry_analysis PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+# Nothing here is timed, so more optimisation would just slow the build.
+target_compile_options(ferry_analysis PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(ferry_analysis PUBLIC .)
 target_link_libraries(ferry_analysis PUBLIC ferry_internal PRIVATE ferry_json)
 
-file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp machine/*.cpp bench/*.cpp bench/*.cu)
-add_executable(ferry_command ${sources} doctor/survey.cpp
-               trace/calibration.cpp trace/collect.cpp trace/symbols.cpp)
-unite_by_folder(ferry_command ${sources})
+file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp bench/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp machine/*.cpp)
+list(APPEND sources doctor/survey.cpp trace/calibration.cpp trace/collect.cpp trace/symbols.cpp)
+add_executable(ferry_command ${bench_sources} ${sources})
+unite_by_folder(ferry_command ${bench_sources})
+# These folders are so small that their headers would take most of the time.
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP commands)
 target_link_libraries(ferry_command PRIVATE ferry_analysis ferry_cli11)
 target_compile_definitions(ferry_command PRIVATE
                            FERRY_BUILD_TYPE="$<CONFIG>" FERRY_SANITIZERS="${FERRY_SANITIZE}"
@@ -29,11 +34,11 @@ set_source_files_properties(cli/main.cpp results/json_writer.cpp PROPERTIES COMP
 function(add_guest_library name exports)
   add_library(${name} MODULE ${ARGN})
   target_include_directories(${name} PRIVATE .)
-  target_link_libraries(${name} PRIVATE ferry_internal)
+  target_link_libraries(${name} PRIVATE ferry_core)
   set(script ${CMAKE_CURRENT_BINARY_DIR}/${name}.map)
   file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${exports}; local: *; };\n")
   target_link_options(${name} PRIVATE -static-libstdc++ LINKER:--as-needed LINKER:-z,defs
-                      LINKER:-z,nodelete LINKER:--gc-sections LINKER:--version-script=${script})
+                      LINKER:-z,nodelete LINKER:--version-script=${script})
   set_target_properties(${name} PROPERTIES
                         CXX_VISIBILITY_PRESET hidden
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/ferry)

@@ -4,10 +4,14 @@
 #include "system/byte_size.hpp"
 
 #include <ferry/detail/number_type.hpp>
-#include <ferry/matmul.hpp>
 
 #include <cstddef>
 #include <cstdint>
+
+namespace ferry {
+// Its definition is in <ferry/matmul.hpp>, which would add a second to the build of every kernel.
+enum class matmul_kernel;
+}  // namespace ferry
 
 namespace ferry::detail {
 

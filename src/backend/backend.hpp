@@ -6,6 +6,7 @@
 #include "system/settings.hpp"
 
 #include <ferry/managed.hpp>
+#include <ferry/matmul.hpp>
 
 #include <atomic>
 #include <span>

@@ -110,6 +110,35 @@ def test_a_default_build_has_machine_code_for_every_gpu_of_its_toolkit():
 
 
 @on_host
+def test_a_local_build_has_the_code_for_the_gpus_that_are_there(monkeypatch):
+    tool = pathlib.Path("nvidia-smi")
+    tool.touch(0o755)
+    monkeypatch.setenv("PATH", str(pathlib.Path.cwd()), prepend=":")
+
+    def targets_for(answer, local="ON"):
+        tool.write_text(f"#!/bin/sh\n{answer}\n")
+        configure_ferry(f"-DFERRY_LOCAL_GPUS={local}")
+        commands = pathlib.Path("build/compile_commands.json").read_text()
+        return set(
+            re.findall(r"(?:sm|compute)_\d+\b", " ".join(re.findall(r",code=\S+", commands)))
+        )
+
+    assert targets_for("echo 9.0") == {"sm_90"}
+    assert targets_for("echo 8.6; echo 8.9; echo 7.5") == {"sm_75", "sm_80"}
+    assert targets_for("echo 99.0") == {"compute_90"}
+    no_driver = "echo 'NVML library version: 580.15'; exit 18"
+    assert targets_for(no_driver) in ({"compute_50"}, {"compute_75"})
+    assert targets_for("echo 9.0", local="OFF") >= {"sm_75", "sm_80", "sm_90", "compute_90"}
+
+
+@on_host
+@pytest.mark.parametrize("goals", ["bench", "", "install", "bench install", "test"])
+def test_only_make_bench_builds_for_the_local_gpus_alone(goals):
+    commands = run("make", "-n", "-C", SOURCE, *goals.split(), env={"MAKEFLAGS": ""}).stdout
+    assert re.findall(r"FERRY_LOCAL_GPUS=(\w+)", commands) == ["ON" if goals == "bench" else "OFF"]
+
+
+@on_host
 @pytest.mark.parametrize("too_old", [False, True])
 def test_a_library_is_fetched_only_if_it_is_older_than_the_docs_say(too_old):
     page = (SOURCE / "docs/installation.md").read_text()

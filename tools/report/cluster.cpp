@@ -12,7 +12,7 @@
 namespace ferry::tools {
 namespace {
 
-constexpr double slow_share = 0.85;
+constexpr double lagging_share = 0.85;
 
 struct entry {
   std::string node;
@@ -25,7 +25,7 @@ std::string model_of(const result_file& file, const row& measured) {
 
 void note_if_slow(const entry& each, const fleet_row& all, std::map<std::string, slow_node>& slow) {
   const double figure = each.measured->figure();
-  if (each.measured->max.value_or(figure) >= slow_share * all.median || all.median == 0) {
+  if (each.measured->max.value_or(figure) >= lagging_share * all.median || all.median == 0) {
     return;
   }
   slow_node& node = slow.try_emplace(each.node, slow_node{each.node, 0, 1, ""}).first->second;

@@ -13,7 +13,7 @@ namespace {
 using detail::json_value;
 using detail::refuse_file;
 using key_path = std::span<const std::string>;
-using kind = json_value::kind;
+using json_kind = json_value::kind;
 
 /// Far more than any run writes, and few enough that a file of empty records cannot fill memory.
 constexpr std::size_t most_records = 200'000;
@@ -22,25 +22,25 @@ constexpr std::size_t most_records = 200'000;
 
 bool store(std::string& field, key_path /*keys*/, const json_value& value) {
   field = value.text;
-  return value.is == kind::text;
+  return value.is == json_kind::text;
 }
 
 bool store(std::size_t& field, key_path /*keys*/, const json_value& value) {
   // Some tools write 1 back as 1.0.
-  const bool whole = value.is == kind::number && value.number >= 0 && value.number < 0x1p53 &&
+  const bool whole = value.is == json_kind::number && value.number >= 0 && value.number < 0x1p53 &&
                      std::trunc(value.number) == value.number;
   field = whole ? static_cast<std::size_t>(value.number) : value.count;
-  return whole || value.is == kind::count;
+  return whole || value.is == json_kind::count;
 }
 
 bool store(double& field, key_path /*keys*/, const json_value& value) {
   field = value.number;
-  return (value.is == kind::count || value.is == kind::number) && field >= 0;
+  return (value.is == json_kind::count || value.is == json_kind::number) && field >= 0;
 }
 
 bool store(bool& field, key_path /*keys*/, const json_value& value) {
   field = value.count != 0;
-  return value.is == kind::truth;
+  return value.is == json_kind::truth;
 }
 
 template <class Record>
@@ -50,7 +50,7 @@ template <class Record>
 bool store(std::vector<Record>& list, key_path keys, const json_value& value) {
   if (keys.empty()) {
     list.clear();
-    return value.is == kind::array;
+    return value.is == json_kind::array;
   }
   if (keys.size() == 1) {
     list.emplace_back();
@@ -60,7 +60,7 @@ bool store(std::vector<Record>& list, key_path keys, const json_value& value) {
 
 template <class T>
 bool store(std::optional<T>& field, key_path keys, const json_value& value) {
-  if (keys.empty() && value.is == kind::null) {
+  if (keys.empty() && value.is == json_kind::null) {
     field.reset();
     return true;
   }
@@ -70,7 +70,7 @@ bool store(std::optional<T>& field, key_path keys, const json_value& value) {
 template <class Record>
 bool store(Record& record, key_path keys, const json_value& value) {
   if (keys.empty()) {
-    return value.is == kind::object;
+    return value.is == json_kind::object;
   }
   bool fits = true;
   Record::fields(record, [&](std::string_view name, auto& field) {

@@ -4,6 +4,8 @@
 #include "backend/cuda/matrix.cuh"
 #include "system/byte_size.hpp"
 
+#include <ferry/matmul.hpp>
+
 namespace ferry::detail {
 namespace {
 
