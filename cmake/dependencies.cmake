@@ -49,7 +49,8 @@ if(FERRY_BUILD_TESTS)
                    INCLUDE googletest/include googletest SOURCE googletest/src/gtest-all.cc)
 endif()
 if(FERRY_BUILD_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  # pip's build names the stable ABI's component if the Python has it. Other builds do without.
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 endif()
 
 find_path(HWLOC_INCLUDE_DIR hwloc.h)

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(ferry_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+nanobind_add_module(ferry_python STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_link_libraries(ferry_python PRIVATE ferry_internal)
 target_link_options(ferry_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(ferry_python PROPERTIES

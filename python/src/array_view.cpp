@@ -12,6 +12,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <memory>
 
 namespace ferry::python {
 namespace {
@@ -73,7 +74,12 @@ std::optional<array_view> view_of_buffer(nb::handle object) {
     PyErr_Clear();
     return std::nullopt;
   }
-  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(held.ptr());
+  // The stable ABI hides the memoryview's own description of the buffer, so ask it for a copy.
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(held.ptr(), &buffer, PyBUF_FULL_RO) != 0) {
+    throw nb::python_error();
+  }
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&buffer, PyBuffer_Release);
   std::string_view code = buffer.format;
   const bool swapped = code.starts_with('>') || code.starts_with('!');
   code.remove_prefix(code.find_first_of("@=<>!") == 0 ? 1 : 0);
