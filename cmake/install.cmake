@@ -44,5 +44,5 @@ else()
   install(FILES ${PROJECT_BINARY_DIR}/ferry.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endif()
 
-install(RUNTIME_DEPENDENCY_SET ferry_dependencies DESTINATION ${private_dir}
+install(RUNTIME_DEPENDENCY_SET ferry_dependencies DESTINATION ${private_dir} COMPONENT dependencies
         PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\." ${left_to_the_system})

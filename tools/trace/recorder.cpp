@@ -3,6 +3,7 @@
 #include "driver/loaded_driver.hpp"
 #include "system/pages.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <bit>
@@ -35,7 +36,8 @@ unsigned char class_of(std::size_t bytes) {
 }
 
 std::uint32_t this_thread() {
-  thread_local const auto id = static_cast<std::uint32_t>(gettid());
+  // glibc has gettid() only from 2.30, and the wheel serves 2.28.
+  thread_local const auto id = static_cast<std::uint32_t>(syscall(SYS_gettid));
   return id;
 }
 
