@@ -25,6 +25,8 @@ endif()
 # reach that back end.
 add_library(ferry_core STATIC ${core_sources})
 unite_by_folder(ferry_core ${core_sources})
+# `ferry trace` needs only these. With the rest of their folder, it would load hwloc into programs.
+set_source_files_properties(system/pages.cpp system/byte_size.cpp PROPERTIES UNITY_GROUP pages)
 target_compile_options(ferry_core PRIVATE -ffunction-sections -fdata-sections)
 # Within one unit, g++ would guess the targets of virtual calls, and so keep unused ones alive.
 target_compile_options(ferry_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devirtualize-speculatively>)
@@ -37,8 +39,9 @@ target_link_libraries(ferry_internal PUBLIC CUDA::cudart_static)
 
 foreach(target ferry_core ferry_internal)
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+  target_include_directories(${target} SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(${target}
-                        PUBLIC CUDA::toolkit ferry::cccl ferry_fmt Threads::Threads
+                        PUBLIC ferry::cccl ferry_fmt Threads::Threads
                         PRIVATE ferry_hwloc ferry_json ${CMAKE_DL_LIBS})
   set_target_properties(${target} PROPERTIES
                         POSITION_INDEPENDENT_CODE ON

@@ -2,7 +2,7 @@
 add_library(stand_in_driver SHARED stand_in_driver.cpp stand_in_profiler.cpp)
 target_include_directories(stand_in_driver SYSTEM PRIVATE ${FERRY_CUPTI_INCLUDE_DIR})
 target_include_directories(stand_in_driver PRIVATE ${PROJECT_SOURCE_DIR}/tools)
-target_link_libraries(stand_in_driver PRIVATE ferry_core)
+target_link_libraries(stand_in_driver PRIVATE ferry_core CUDA::cudart_static)
 target_link_options(stand_in_driver PRIVATE LINKER:-Bsymbolic LINKER:--exclude-libs,ALL)
 set(folder ${CMAKE_CURRENT_BINARY_DIR}/stand-in)
 set_target_properties(stand_in_driver PROPERTIES
