@@ -7,8 +7,8 @@ import safetensors.numpy
 from support import assert_same_state, require
 
 import ferry
-import ferry.torch
 
+require("ferry.torch")
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
 
