@@ -67,7 +67,9 @@ class _Writer:
     """The process's one snapshot. Saves take turns with it, which also keeps them in order."""
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        # A signal handler that saves may interrupt a save on the same thread.
+        self._turn = threading.RLock()
+        self._is_starting = False
         self._latest: _Outcome | None = None
         self._memory: View | None = None
         self._memory_serves_gpus = False
@@ -75,31 +77,49 @@ class _Writer:
     def start(self, call: Call, plan: FilePlan, path: bytes) -> PendingSave:
         """Copies the plan's arrays to the snapshot, and starts a thread that writes them."""
         with self._turn:
-            if self._latest is not None:
-                self._latest.ended.wait()
-                self._latest.warn_if_unreported()
-            snapshot = self._take_snapshot(call, plan)
-            # On the caller's stream, the writer would wait for the training that follows.
-            own_call = Call(_writer_stream(call.device).handle, call.device, True)
-            # The program may change its directory before the file is opened.
-            outcome = _Outcome(path if os.path.isabs(path) else os.path.join(os.getcwdb(), path))
-            pending = PendingSave(outcome)
-            if not threading.main_thread().is_alive():
-                # Python is ending, and would not wait for a new thread.
-                _write(own_call, snapshot, pending)
-                pending.wait()
-                return pending
-            arguments = own_call, snapshot, pending
-            thread = threading.Thread(
-                target=_write, args=arguments, name="ferry-save", daemon=False
-            )
+            if self._is_starting:
+                return self._write_now(call, plan, path)
             try:
-                thread.start()
+                self._is_starting = True
+                return self._write_later(call, plan, path)
             finally:
-                # Ctrl-C can interrupt `start` after the thread has begun.
-                if thread in threading.enumerate() or outcome.ended.is_set():
-                    self._latest = outcome
+                self._is_starting = False
+
+    def _wait_for_latest(self) -> None:
+        if self._latest is not None:
+            self._latest.ended.wait()
+            self._latest.warn_if_unreported()
+
+    def _write_now(self, call: Call, plan: FilePlan, path: bytes) -> PendingSave:
+        """Leaves the snapshot alone, since the interrupted save may be filling it."""
+        self._wait_for_latest()
+        plan.write(call, path)
+        outcome = _Outcome(path)
+        outcome.ended.set()
+        return PendingSave(outcome)
+
+    def _write_later(self, call: Call, plan: FilePlan, path: bytes) -> PendingSave:
+        self._wait_for_latest()
+        snapshot = self._take_snapshot(call, plan)
+        # On the caller's stream, the writer would wait for the training that follows.
+        own_call = Call(_writer_stream(call.device).handle, call.device, True)
+        # The program may change its directory before the file is opened.
+        outcome = _Outcome(path if os.path.isabs(path) else os.path.join(os.getcwdb(), path))
+        pending = PendingSave(outcome)
+        if not threading.main_thread().is_alive():
+            # Python is ending, and would not wait for a new thread.
+            _write(own_call, snapshot, pending)
+            pending.wait()
             return pending
+        arguments = own_call, snapshot, pending
+        thread = threading.Thread(target=_write, args=arguments, name="ferry-save", daemon=False)
+        try:
+            thread.start()
+        finally:
+            # Ctrl-C can interrupt `start` after the thread has begun.
+            if thread in threading.enumerate() or outcome.ended.is_set():
+                self._latest = outcome
+        return pending
 
     def _take_snapshot(self, call: Call, plan: FilePlan) -> FilePlan:
         offsets, end = [], 0
@@ -143,7 +163,8 @@ class _Writer:
         """Lets go of the snapshot, unless a save is using it."""
         if self._turn.acquire(blocking=False):
             try:
-                if self._latest is None or self._latest.ended.is_set():
+                is_written = self._latest is None or self._latest.ended.is_set()
+                if is_written and not self._is_starting:
                     self._memory = None
             finally:
                 self._turn.release()
@@ -152,7 +173,7 @@ class _Writer:
         """A forked child has none of its parent's threads, so it must not wait for them."""
         if self._latest is not None:
             self._latest.reported = True
-        self._turn, self._latest = threading.Lock(), None
+        self._turn, self._is_starting, self._latest = threading.RLock(), False, None
 
 
 @functools.cache

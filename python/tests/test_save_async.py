@@ -10,7 +10,7 @@ import pytest
 from support import assert_same_state, random_array, require, run_python
 
 import ferry
-from ferry import _saving
+from ferry import _background_save, _saving
 
 
 @pytest.fixture
@@ -56,6 +56,25 @@ def test_the_state_may_change_as_soon_as_the_call_returns(path, disk, monkeypatc
     assert saving.done()
     expected = {"gpu": w, "part": w[5:9, ::2], "host": w.T, "losses": [1.0]}
     assert_same_state(ferry.load(path, device="cpu"), expected)
+
+
+def test_a_signal_handler_can_save_while_a_save_is_starting(path, monkeypatch):
+    state = {"w": np.arange(9.0), "step": 1}
+    take_snapshot = _background_save._Writer._take_snapshot
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        return take_snapshot(*arguments)
+
+    monkeypatch.setattr(_background_save._Writer, "_take_snapshot", interrupted)
+    last = path.with_name("last")
+    usual = signal.signal(signal.SIGUSR1, lambda *_: ferry.save_async(last, state).wait())
+    try:
+        ferry.save_async(path, state).wait()
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    for each in path, last:
+        assert_same_state(ferry.load(each, device="cpu"), state)
 
 
 @pytest.mark.parametrize("keywords", [{}, {"dtype": "float16"}])
