@@ -79,6 +79,54 @@ def test_views_repeated_passes_and_second_derivatives(device, copies):
     assert copies.count(("down", 18 * 192 * 4)) >= 6
 
 
+class SquareThroughBuffer(torch.autograd.Function):
+    """Keeps its input in a row of a shared buffer, which it writes as a custom kernel would."""
+
+    @staticmethod
+    def forward(context, x, buffer, row):
+        buffer[row].data.copy_(x)
+        context.save_for_backward(buffer[row])
+        return x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient * context.saved_tensors[0], None, None
+
+
+def through_buffer(x):
+    buffer = x.new_zeros(2, *x.shape)
+    return SquareThroughBuffer.apply(SquareThroughBuffer.apply(x, buffer, 0), buffer, 1)
+
+
+def gated_in_place(x):
+    a, b = x.unsafe_chunk(2, 1)
+    return a.sigmoid_() * b.tanh_()
+
+
+@pytest.mark.parametrize("layer", [nn.RReLU(), through_buffer, gated_in_place])
+def test_writes_that_change_no_version_reach_the_backward_pass(device, copies, layer):
+    def gradients(context):
+        torch.manual_seed(0)
+        x = torch.randn(18, 64, device=device, requires_grad=True)
+        with context():
+            y = layer(x * 1)
+            for _ in range(12):
+                y = y.sin()
+        return torch.autograd.grad(y.sum(), x)
+
+    both_ways(gradients)
+
+
+def test_a_block_around_many_steps_asks_for_one_steps_memory(device, copies, monkeypatch):
+    bounds = []
+    monkeypatch.setattr(ferry._core, "raise_pinned_cache_bound", bounds.append)
+    x = torch.rand(ACTIVATION_BYTES // 4, device=device, requires_grad=True)
+    with ferry.torch.offload_activations():
+        for _ in range(5):
+            x.tanh().tanh().tanh().sum().backward()
+    assert max(bounds) == 2 * ACTIVATION_BYTES
+
+
 def test_views_of_one_tensor_share_a_copy_and_weights_stay(device, copies):
     layer = nn.Linear(64, 64, device=device)
     x = torch.randn(2, 9, 64, device=device, requires_grad=True)

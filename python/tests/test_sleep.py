@@ -41,6 +41,32 @@ def test_training_goes_on_as_if_it_had_not_slept(device):
     assert run.model.head.weight is run.model.embed.weight
 
 
+def test_a_buffer_that_is_a_view_gives_up_its_memory(device):
+    model = nn.Linear(4, 4, device=device)
+    model.register_buffer("mask", torch.ones(64, 64, device=device).tril().view(1, 64, 64))
+    memory = torch.multiprocessing.reductions.StorageWeakRef(model.mask.untyped_storage())
+    ferry.torch.sleep(model)
+    assert memory.expired()
+    ferry.torch.wake(model)
+    assert torch.equal(model.mask[0], torch.ones(64, 64, device=device).tril())
+
+
+def test_pytorchs_cache_is_emptied_when_there_is_no_room_to_code_in(device, monkeypatch):
+    model, emptied, compress = nn.Linear(4, 4, device=device), [], ferry.compress
+    expected = model.weight.clone()
+
+    def compress_if_emptied(arrays):
+        if not emptied:
+            raise MemoryError
+        return compress(arrays)
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    monkeypatch.setattr(ferry, "compress", compress_if_emptied)
+    ferry.torch.sleep(model)
+    ferry.torch.wake(model)
+    assert torch.equal(model.weight, expected)
+
+
 def test_a_sleeping_model_holds_no_memory_and_refuses_use(device):
     run, plain = Training(device), Training(device)
     weight = run.model.embed.weight

@@ -27,15 +27,20 @@ _SAVES_PER_OPERATION: Final = 8
 class _Parked:
     """One storage on the host. Views of it share this, and keep their strides and alignment."""
 
-    def __init__(self, flat: torch.Tensor, compressed: ferry.CompressedArray) -> None:
-        self.nbytes: int = flat.nbytes
-        self._device = flat.device
-        self._compressed = compressed
-        self._original: torch.Tensor | None = flat
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.nbytes: int = tensor.untyped_storage().nbytes()
+        self._device = tensor.device
+        self._stream = _devices.current_stream(tensor.device)
+        self._original = _spans.flat_window(tensor.dtype, 0, self.nbytes).within(tensor)
+        self._compressed: ferry.CompressedArray | None = None
         self._upload: _devices.Upload | None = None
 
+    def start_download(self) -> ferry.Transfer:
+        self._compressed, transfer = _devices.start_download(self._original, self._stream)
+        return transfer
+
     def start_upload(self) -> None:
-        if self._original is None and self._upload is None:
+        if self._compressed is not None and self._original is None and self._upload is None:
             self._upload = _devices.Upload([self._compressed], self._device)
 
     def on_gpu(self) -> torch.Tensor:
@@ -44,7 +49,8 @@ class _Parked:
 
     def leave_gpu(self) -> None:
         """A copy that is still running keeps the memory until it ends."""
-        self._original = self._upload = None
+        if self._compressed is not None:
+            self._original = self._upload = None
 
 
 class _Saved:
@@ -100,29 +106,43 @@ class _SavedTensors:
         self._downloads: collections.deque[tuple[ferry.Transfer, int, weakref.ref[_Parked]]]
         self._downloads = collections.deque()
         self._parked_bytes = 0
+        # The storages that the latest operation has saved, whose downloads have not started.
+        self._operation = -1
+        self._waiting: weakref.WeakValueDictionary[Any, _Parked] = weakref.WeakValueDictionary()
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def pack(self, tensor: torch.Tensor) -> _Saved:
-        if not _is_worth_parking(tensor):
-            return _Saved(tensor)
         with self._lock:
+            # An operation may save a tensor before it fills it, as RReLU does with its noise. So a
+            # download starts only once a later operation saves something.
+            if (operation := torch.autograd._get_sequence_nr()) != self._operation:
+                self._operation = operation
+                for storage, parked in list(self._waiting.items()):
+                    self._start_download(parked)
+                    del self._waiting[storage]
+            if not _is_worth_parking(tensor):
+                return _Saved(tensor)
+            if not self._by_storage:
+                # Every earlier graph has gone, as when the block spans many steps.
+                self._saves, self._parked_bytes = [], 0
             # The weak reference keeps another storage from taking this one's identity.
-            key = StorageWeakRef(tensor.untyped_storage()), tensor._version
-            if (parked := self._by_storage.get(key)) is None:
-                parked = self._by_storage[key] = self._park(tensor)
-            saved = _SavedOnHost(tensor, parked, len(self._saves))
+            storage = StorageWeakRef(tensor.untyped_storage())
+            # An earlier copy serves only the same bytes. Other parts of the storage may have been
+            # written since with no change of version, as by a kernel that PyTorch does not know.
+            key = storage, tensor._version, _spans.byte_range(tensor)
+            if (shared := self._by_storage.get(key) or self._waiting.get(storage)) is None:
+                shared = self._waiting[storage] = _Parked(tensor)
+            self._by_storage[key] = shared
+            saved = _SavedOnHost(tensor, shared, len(self._saves))
             self._saves.append(weakref.ref(saved))
             return saved
 
-    def _park(self, tensor: torch.Tensor) -> _Parked:
-        flat = _spans.flat_window(tensor.dtype, 0, tensor.untyped_storage().nbytes()).within(tensor)
+    def _start_download(self, parked: _Parked) -> None:
         # The next step will want as much again, and pinning it anew would be slower than the link.
-        self._parked_bytes += flat.nbytes
+        self._parked_bytes += parked.nbytes
         _core.raise_pinned_cache_bound(self._parked_bytes)
-        compressed, transfer = _devices.start_download(flat)
-        parked = _Parked(flat, compressed)
+        self._downloads.append((parked.start_download(), parked.nbytes, weakref.ref(parked)))
         self._on_gpu.add(parked)
-        self._downloads.append((transfer, flat.nbytes, weakref.ref(parked)))
         # The newest is never waited for, so that the GPU has work during the wait.
         while len(self._downloads) > 1:
             oldest, _, owner = self._downloads[0]
@@ -132,7 +152,6 @@ class _SavedTensors:
             self._downloads.popleft()
             if (finished := owner()) is not None:
                 self._evict(finished)
-        return parked
 
     def _evict(self, parked: _Parked) -> None:
         parked.leave_gpu()

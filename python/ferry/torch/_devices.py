@@ -10,8 +10,8 @@ Copies run on side streams, under two rules that keep PyTorch's caching allocato
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ import ferry
 from ferry import _core, _frameworks, _places
 
 CPU = torch.device("cpu")
+_Result = TypeVar("_Result")
 
 
 def resolve(device: Any) -> torch.device:
@@ -40,12 +41,31 @@ def is_on_gpu(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_cuda)
 
 
+def current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def _with_room(copy: Callable[[], _Result]) -> _Result:
+    """Makes a copy that needs scratch memory, which PyTorch's cache may be holding unused."""
+    try:
+        return copy()
+    except MemoryError:
+        torch.cuda.empty_cache()
+    return copy()
+
+
+def compress(flats: Sequence[torch.Tensor]) -> list[ferry.CompressedArray]:
+    return list(_with_room(lambda: ferry.compress(list(flats))))
+
+
 def copy_to(sources: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
     """New tensors with the elements of tensors or compressed arrays, copied as one batch."""
     # A tensor that is made in inference mode could never be trained.
     with torch.inference_mode(False):
         if device.type == "cuda":
-            return list(ferry.to_device(list(sources), device=device, like=torch))
+            return list(
+                _with_room(lambda: ferry.to_device(list(sources), device=device, like=torch))
+            )
         return list(ferry.to_host(list(sources), like=torch))
 
 
@@ -58,11 +78,13 @@ def _side_streams(device: torch.device, is_upload: bool) -> Iterator[Any]:
     return itertools.cycle([torch.cuda.Stream(device, priority=-1) for _ in range(2)])
 
 
-def start_download(flat: torch.Tensor) -> tuple[ferry.CompressedArray, ferry.Transfer]:
-    """Compresses a tensor beside the current stream's later work."""
+def start_download(flat: torch.Tensor, after: Any) -> tuple[ferry.CompressedArray, ferry.Transfer]:
+    """Compresses a tensor behind the work on the stream `after`, and beside its later work."""
     compressed = ferry.empty(flat.shape, flat.dtype, kind="compressed")
     stream = next(_side_streams(flat.device, False))
-    return compressed, ferry.copy_async(flat, compressed, stream=stream)
+    if after is not None:
+        stream.wait_stream(after)
+    return compressed, _with_room(lambda: ferry.copy_async(flat, compressed, stream=stream))
 
 
 class Upload:
@@ -76,7 +98,9 @@ class Upload:
             ]
         stream = next(_side_streams(device, True))
         # It holds the tensors until it has ended, and waits if it is dropped before then.
-        self._transfer = ferry.copy_async(list(sources), self._tensors, stream=stream)
+        self._transfer = _with_room(
+            lambda: ferry.copy_async(list(sources), self._tensors, stream=stream)
+        )
 
     def result(self) -> list[torch.Tensor]:
         """Waits for the tensors, and makes them safe on the current stream."""

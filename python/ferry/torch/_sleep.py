@@ -80,7 +80,7 @@ def sleep(*holders: torch.nn.Module | torch.optim.Optimizer) -> None:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         here = [span for span in spans if span.device == device]
-        sleepers += map(_Sleeper, here, ferry.compress([span.original() for span in here]))
+        sleepers += map(_Sleeper, here, _devices.compress([span.original() for span in here]))
         placeholders += _absent.placeholders([t for span in here for t in span.tensors], device)
 
     # Nothing from here on can run out of memory.

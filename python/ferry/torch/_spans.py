@@ -44,11 +44,13 @@ def with_leaves(tensor: torch.Tensor, replace: Callable[[torch.Tensor], Any]) ->
 def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Gives `tensor` the memory, strides and device of `value`, which is no inference tensor."""
     with torch._C.DisableTorchFunctionSubclass():
-        if not tensor.is_inference():
+        # A gradient must keep its identity, since its parameter refers to it from C++.
+        is_plain_view = tensor._is_view() and not tensor.requires_grad and tensor._use_count() == 1
+        if not (tensor.is_inference() or is_plain_view):
             tensor.data = value
             return
-        # A tensor that was made in inference mode has no count of its writes, which assigning
-        # cannot add. It becomes an ordinary one.
+        # Assigning would leave a view holding its base's memory, and a tensor from inference mode
+        # without a count of its writes. Both become ordinary tensors.
         with torch.inference_mode(False):
             torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
 

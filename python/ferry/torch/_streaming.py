@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import torch
 
-import ferry
 from ferry.torch import _absent, _devices, _spans
 from ferry.torch._schedule import Schedule
 from ferry.torch._spans import Span
@@ -40,7 +39,7 @@ class Group:
         # The GPU codes them faster than the CPU, even with two trips over the link.
         if any(span.device != device for span in spans):
             flats = _devices.copy_to(flats, device)
-        self.compressed: list[ferry.CompressedArray] = ferry.compress(flats)
+        self.compressed = _devices.compress(flats)
         self._stored_version = 0
 
     def _version(self) -> int:
@@ -54,7 +53,7 @@ class Group:
 
     def store_changes(self) -> None:
         if self._upload is not None and (version := self._version()) != self._stored_version:
-            self.compressed = ferry.compress(self._upload.result())
+            self.compressed = _devices.compress(self._upload.result())
             self._stored_version = version
 
     def unload(self) -> None:
