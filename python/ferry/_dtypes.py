@@ -46,6 +46,14 @@ def in_numpy(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def converted_in_state(view: _core.View, wanted: str | None) -> str:
+    """As `converted`, but an array with no axes keeps its type.
+
+    Optimizers count their steps in such floats, and bfloat16 cannot count past 256.
+    """
+    return converted(view.dtype, wanted if view.shape else None, one_of_many=True)
+
+
 def converted(name: str, wanted: str | None, *, one_of_many: bool) -> str:
     """What `dtype=wanted` makes of an array. Among many, those that are no floats stay as is."""
     return name if wanted is None else _core.converted(name, wanted, one_of_many)

@@ -105,7 +105,10 @@ def _allocate(
     try:
         for position, each in enumerate(stored):  # noqa: B007 - errors name it
             views.append(each._view)
-            dtypes.append(_dtypes.converted(views[-1].dtype, wanted, one_of_many=one_of_many))
+            if one_of_many:
+                dtypes.append(_dtypes.converted_in_state(views[-1], wanted))
+            else:
+                dtypes.append(_dtypes.converted(views[-1].dtype, wanted, one_of_many=False))
         is_torch = isinstance(home.maker, _frameworks.Torch)
         for block in _sharing.shared_blocks(views, dtypes, negative_strides=not is_torch):
             position = min(block.members)
@@ -135,8 +138,10 @@ def load_into(path: str, contents: Contents, state: Any, options: Options) -> An
     call = _views.begin_call(targets, options.stream, place if isinstance(place, int) else None)
     if faults := matcher.faults + matcher.compare_arrays(call):
         listed = "".join(f"\n  {fault}" for fault in faults)
+        is_part = all(fault.endswith("is only in the file") for fault in faults)
+        advice = "\nTo restore one part: ferry.copy(ferry.open(path)[key], part)" if is_part else ""
         raise ValueError(
-            f"ferry.load: into does not match '{path}', so nothing was written:{listed}"
+            f"ferry.load: into does not match '{path}', so nothing was written:{listed}{advice}"
         )
     new_pairs = []
     if matcher.additions:
@@ -226,6 +231,9 @@ class _Matcher:
             try:
                 read, written = source._view, _views.destination_view(target, call)
                 arriving = _dtypes.converted(read.dtype, self._wanted, one_of_many=bool(path))
+                if not read.shape and read.dtype == written.dtype:
+                    # Such as an optimizer's step count, beside weights that are converted.
+                    arriving = read.dtype
             except Exception as error:
                 _messages.name_member(error, f"into{path}")
                 raise

@@ -51,8 +51,10 @@ def plan_file(
             call, views, dtypes = _views_of(list(x.values()), paths, stream, wanted)
             return call, FilePlan(list(zip(x, views, dtypes, strict=True)), texts)
     encoding = _state_format.Encoding(x)
-    call, views, dtypes = _views_of(encoding.arrays, encoding.paths, stream, wanted)
-    blocks = _sharing.shared_blocks(views, dtypes)
+    call, views, _ = _views_of(encoding.arrays, encoding.paths, stream, wanted)
+    blocks = _sharing.shared_blocks(
+        views, [_dtypes.converted_in_state(view, wanted) for view in views]
+    )
     names, texts[_state_format.KEY] = encoding.finish(blocks)
     arrays = [(name, each.source, each.dtype) for name, each in zip(names, blocks, strict=True)]
     return call, FilePlan(arrays, texts)

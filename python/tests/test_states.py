@@ -291,6 +291,27 @@ def test_into_converts_and_takes_one_array(tmp_path):
     assert into.tolist() == [0, 1, 2]
 
 
+def test_a_conversion_leaves_step_counts_alone(path):
+    def state(dtype):
+        return {"optimizer": {"mean": np.ones(2, dtype), "step": np.array(70001, "f4")}}
+
+    ferry.save(path, state("f4"))
+    assert_same_state(ferry.load(path, like=np, dtype="float16"), state("f2"))
+    for into in state("f2"), {"optimizer": {}}:
+        assert_same_state(ferry.load(path, into=into, like=np, dtype="float16"), state("f2"))
+    ferry.save(path, state("f4"), dtype="float16")
+    assert_same_state(ferry.load(path, like=np), state("f2"))
+
+
+def test_one_part_of_a_state_is_restored_as_the_error_says(path):
+    ferry.save(path, {"model": {"w": np.ones(2)}, "optimizer": {0: np.ones(2)}})
+    model = {"w": np.zeros(2)}
+    with pytest.raises(ValueError, match=r"ferry.copy\(ferry.open\(path\)\[key\], part\)"):
+        ferry.load(path, into={"model": model})
+    ferry.copy(ferry.open(path)["model"], model)
+    assert model["w"].all()
+
+
 def test_an_empty_dict_or_none_takes_new_arrays_beside_the_others(path):
     saved = {"w": np.ones(2), "state": {0: {"mean": np.arange(3.0)}}, "best": np.ones(4)}
     ferry.save(path, saved)
