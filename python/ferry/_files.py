@@ -1,5 +1,6 @@
 """The calls that read and write files."""
 
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -57,6 +58,8 @@ class File(Mapping[Any, Any]):
 
 
 def _encoded(path: _Path) -> bytes:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"ferry: a {type(path).__name__} is no path; the path comes first")
     encoded = os.fsencode(path)
     if b"\0" in encoded:
         raise ValueError(f"ferry: the path {path!r} holds a null character")
@@ -123,7 +126,7 @@ def load(
         device: For new arrays: a GPU, by default the current one, or "cpu" for what `to_host`
             gives.
         stream: As for `to_device`.
-        dtype: As for `to_device`.
+        dtype: As for `to_device`. In a nested state, arrays with no axes keep their type.
         like: As for `to_device`. `numpy` implies "cpu".
         variant: As for `open`.
         progress: True for a bar on stderr, or a function that gets the bytes read and their
@@ -164,7 +167,7 @@ def save(
             once, except in a flat dict from text to arrays, which is a plain safetensors file.
         metadata: Text to keep in a safetensors file.
         stream: As for `to_device`.
-        dtype: As for `to_device`.
+        dtype: As for `to_device`. In a nested state, arrays with no axes keep their type.
         progress: As for `load`.
 
     Raises:
@@ -197,15 +200,21 @@ def save_async(
         state: As for `save`.
         metadata: As for `save`.
         stream: As for `to_device`. The snapshot follows the work that is queued there.
-        dtype: As for `to_device`.
+        dtype: As for `to_device`. In a nested state, arrays with no axes keep their type.
 
     Returns:
         A handle whose `wait()` returns once the file is on disk, or raises what went wrong.
 
     Raises:
         TypeError, ValueError: With the path of a value that cannot be stored. Nothing is written.
+        FileNotFoundError: If the file's folder does not exist.
         MemoryError: If the host has no room for the snapshot.
     """
     encoded = _encoded(path)
+    # Training could otherwise go on for hours before anyone learns of this mistake.
+    if not os.path.isdir(folder := os.path.dirname(os.fsdecode(encoded)) or "."):
+        raise FileNotFoundError(
+            errno.ENOENT, "ferry.save_async: there is no such folder; create it first", folder
+        )
     call, plan = _saving.plan_file(state, metadata, stream, dtype)
     return _background_save.WRITER.start(call, plan, encoded)

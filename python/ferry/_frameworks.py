@@ -165,7 +165,10 @@ class Torch(Framework):
     def current_device(self) -> int:
         if not self._torch.cuda.is_initialized():
             if not self._torch.cuda.is_available():
-                raise ValueError("ferry: like=torch needs a PyTorch that sees a GPU")
+                raise ValueError(
+                    "ferry: like=torch needs a PyTorch that sees a GPU; for tensors on the CPU, "
+                    "use to_host(), or load(device='cpu')"
+                )
             self._torch.cuda.init()
         return int(self._torch.cuda.current_device())
 

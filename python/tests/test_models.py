@@ -96,7 +96,9 @@ def test_load_model_reports_as_load_state_dict_does(tmp_path):
     assert_same_state(model.state_dict(), plain.state_dict())
     model, plain = Network(2), Network(2)
     plain.load_state_dict(model.state_dict())
-    with pytest.raises(RuntimeError, match=r'(?s)Missing.*"blocks.1.up.bias".*Unexpected.*"stray"'):
+    with pytest.raises(
+        RuntimeError, match=r'(?s)Missing.*"blocks.1.up.bias".*"stray".*other names'
+    ):
         ferry.torch.load_model(model, path)
     assert_same_state(model.state_dict(), plain.state_dict())
     address = model.embed.weight.data_ptr()

@@ -38,7 +38,9 @@ def expected_tokens(usable_torch):
         initializer_range=0.5,
         tie_word_embeddings=True,
     )
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained("my-model")
+    saved = transformers.LlamaForCausalLM(config).bfloat16()
+    saved.generation_config.repetition_penalty = 1.5
+    saved.save_pretrained("my-model")
     model = transformers.AutoModelForCausalLM.from_pretrained("my-model", dtype=torch.bfloat16)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     prompt = torch.tensor([[1, 2, 3]], device=device)
@@ -52,9 +54,14 @@ def run(title, change=("", "")):
     return names
 
 
-def test_loading_a_model(expected_tokens):
+@pytest.mark.parametrize(
+    "title", ["Load a Hugging Face model", "Load its weights straight to the GPU"]
+)
+def test_loading_a_model(expected_tokens, title):
     require("accelerate")
-    assert run("Load a Hugging Face model")["tokens"].tolist() == expected_tokens
+    model = (names := run(title))["model"]
+    assert names["tokens"].tolist() == expected_tokens
+    assert model.generation_config.repetition_penalty == 1.5
 
 
 def test_feeding_a_loop(cuda_torch):

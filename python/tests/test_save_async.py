@@ -142,14 +142,21 @@ def test_wait_raises_and_a_failure_that_nobody_waits_for_warns(path, recwarn):
     join_writers()
     assert not recwarn
 
-    ferry.save_async(path / "dropped", [1])
+    with pytest.raises(FileNotFoundError, match="no such folder"):
+        ferry.save_async(path / "nowhere", [1])
+    with pytest.raises(TypeError, match="the path comes first"):
+        ferry.save_async([1], path)
+    for name in "dropped", "kept":
+        path.with_name(name).symlink_to("/dev/full")
+
+    ferry.save_async(path.with_name("dropped"), [1])
     join_writers()
     assert "dropped' was not saved" in str(recwarn.pop().message)
 
-    kept = ferry.save_async(path / "kept", [1])
+    kept = ferry.save_async(path.with_name("kept"), [1])
     ferry.save_async(path, [2]).wait()
     assert "kept' was not saved" in str(recwarn.pop().message)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(OSError, match="No space"):
         kept.wait()
     assert ferry.load(path) == [2]
 

@@ -31,6 +31,24 @@ def _missing_keys(stored: Mapping[str, Any], state: Mapping[str, Any]) -> list[s
     return [key for key in state if key not in stored and key not in tied]
 
 
+def _key_faults(missing: list[str], unexpected: list[str]) -> list[str]:
+    faults = [
+        f"{kind} key(s) in state_dict: {_listed(keys)}"
+        for kind, keys in (("Missing", missing), ("Unexpected", unexpected))
+        if keys
+    ]
+    if missing and unexpected:
+        faults.append(
+            "These may be the same weights under other names. If the model's library renames them, "
+            "as from_pretrained does, load with that and then call ferry.torch.move()"
+        )
+    elif missing:
+        faults.append("With strict=False they get no values from the file")
+    elif unexpected:
+        faults.append("The file has all that the model needs, and strict=False ignores the rest")
+    return faults
+
+
 def _shape_faults(stored: Mapping[str, Any], targets: Mapping[str, torch.Tensor]) -> list[str]:
     return [
         f"size mismatch for {key}: the model has {tuple(target.shape)}, and the file "
@@ -129,9 +147,8 @@ def load_model(
     targets = {key: value for key, value in state.items() if key in stored and id(value) in own}
     missing, unexpected = _missing_keys(stored, state), [key for key in stored if key not in state]
     faults = _shape_faults(stored, targets)
-    for kind, keys in ("Missing", missing), ("Unexpected", unexpected):
-        if strict and keys:
-            faults.append(f"{kind} key(s) in state_dict: {_listed(keys)}; strict=False skips them")
+    if strict:
+        faults += _key_faults(missing, unexpected)
     if faults:
         raise RuntimeError(
             f"ferry.torch.load_model: '{path}' does not match this {type(model).__name__}, so "
@@ -153,7 +170,8 @@ def load_model(
     if left := [name for name, tensor in _models.weights_of(model) if tensor.is_meta]:
         _messages.warn(
             f"ferry.torch.load_model: the file lacks {_listed(left)}, which stay on the meta "
-            "device; assign them, or create the model with only its parameters on that device"
+            "device, so the model's results are wrong until you assign them. For buffers that no "
+            "file holds, create the model under accelerate's init_empty_weights()"
         )
     else:
         _models.flatten_recurrent_weights(model)
