@@ -1,5 +1,6 @@
 """A job for torchrun: saves a sharded state to a folder, or loads it and checks every shard."""
 
+import os
 import sys
 
 import torch
@@ -37,7 +38,10 @@ def main(action, folder):
             assert torch.equal(tensor.to_local(), expected[name].to_local()), name
         print(f"rank {dist.get_rank()} is right", flush=True)
     dist.barrier()
-    dist.destroy_process_group()
+    # PyTorch's caches keep the mesh, and so gloo's threads, past destroy_process_group(). If one of
+    # them drops a tensor while the interpreter shuts down, the process aborts, with PyTorch's own
+    # storage too. So the job ends without that shutdown.
+    os._exit(0)
 
 
 if __name__ == "__main__":
