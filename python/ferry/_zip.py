@@ -36,7 +36,9 @@ class Archive:
         self.path, self.file, self._whole = path, file, whole
         with self._refusing_damage():
             self._zip = zipfile.ZipFile(file)
-        self.members = {each.filename: each for each in self._zip.infolist() if not each.is_dir()}
+        # In some versions of Python, `is_dir` fails on the empty name of a damaged member.
+        listed = self._zip.infolist()
+        self.members = {each.filename: each for each in listed if not each.filename.endswith("/")}
         for member in self.members.values():
             self._require_readable(member)
 

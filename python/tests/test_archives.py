@@ -108,6 +108,14 @@ def test_a_damaged_npz_file_is_named(tmp_path, save):
     assert [each for each in refusals if "a.npz" not in each] == []
 
 
+def test_a_member_whose_name_is_lost_is_refused(tmp_path):
+    path = tmp_path / "a.npz"
+    np.savez(path, x=np.arange(9))
+    path.write_bytes(path.read_bytes().replace(b"x.npy", b"\0.npy"))
+    with pytest.raises(ValueError, match=r"a\.npz"):
+        ferry.load(path)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_damaged_pt_file_is_named(tmp_path, torch, zipped):
