@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -82,12 +83,15 @@ def test_a_save_that_does_not_finish_leaves_the_previous_one(tmp_path, torch, dc
     assert (tmp_path / "notes.safetensors").exists()
 
 
-def test_bad_folders_are_named(tmp_path, torch, dcp):
+def test_bad_folders_are_named(tmp_path, torch, dcp, recwarn):
     state = {"w": torch.ones(3)}
 
     def refused(cause):
-        with pytest.raises(dcp.CheckpointException, match=cause):
+        recwarn.clear()
+        with pytest.raises(dcp.CheckpointException) as raised:
             dcp.load(state, storage_reader=ferry.torch.StorageReader(tmp_path))
+        shown = [raised.value, *(each.message for each in recwarn)]
+        assert any(re.search(cause, str(each)) for each in shown), shown
 
     refused(r"index\.ferry.*No such file")
     dcp.save(state, checkpoint_id=tmp_path)

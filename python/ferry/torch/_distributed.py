@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ferry import _copy_new, _core, _dtypes, _files, _formats, _loading, _stored, _views
+from ferry import _copy_new, _core, _dtypes, _files, _formats, _loading, _messages, _stored, _views
 from ferry._loading import Restore
 
 _VERSION: Final = 1
@@ -135,6 +135,15 @@ class StorageReader(_InFolder, dcp.StorageReader):  # type: ignore[misc]
 
     def read_metadata(self) -> Any:
         """Reads the index."""
+        try:
+            return self._read_index()
+        except (OSError, ValueError) as error:
+            # Before 2.13, `load` drops this error, and says only "metadata is None".
+            if torch.__version__ < (2, 13):
+                _messages.warn(str(error))
+            raise
+
+    def _read_index(self) -> Any:
         path = self._folder / _INDEX
         if not path.exists() and (self._folder / ".metadata").exists():
             raise _stored.unreadable(
