@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import subprocess
@@ -7,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import ferry
 from ferry import _core
 
 NUMPY_TYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
@@ -25,6 +27,13 @@ def require(name):
 def kinds():
     managed = _core.is_simulated() or os.environ.get("FERRY_TEST_MANAGED") == "1"
     return ["device", "pinned", "host"] + (["managed"] if managed else [])
+
+
+def baseline_stats():
+    """ferry's memory once earlier tests' garbage is gone, which Python might free at any moment."""
+    gc.collect()
+    ferry.trim()
+    return ferry.stats()
 
 
 def random_array(random, shape, dtype):

@@ -1,9 +1,8 @@
 import contextlib
-import gc
 
 import pytest
 from models import Network, nn, peak_gpu_bytes, seeded, tokens, torch
-from support import assert_same_state, run_python
+from support import assert_same_state, baseline_stats, run_python
 
 import ferry.torch
 from ferry.torch import _activations
@@ -147,8 +146,7 @@ def test_a_write_after_saving_is_an_error_as_in_pytorch(device, copies, size):
 
 def test_a_graph_that_is_dropped_frees_the_host_memory(device, copies):
     model = seeded(Network).to(device)
-    gc.collect()
-    before = ferry.stats().pinned_in_use
+    before = baseline_stats().pinned_in_use
     with ferry.torch.offload_activations():
         output = model(tokens(device))
     assert ferry.stats().pinned_in_use > before

@@ -3,7 +3,15 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
-from support import ADDED_TYPES, NUMPY_TYPES, assert_same, random_array, random_key, require
+from support import (
+    ADDED_TYPES,
+    NUMPY_TYPES,
+    assert_same,
+    baseline_stats,
+    random_array,
+    random_key,
+    require,
+)
 
 import ferry
 
@@ -63,7 +71,7 @@ def test_a_structure_is_one_batch_and_keeps_its_other_values():
 def test_asynchronous_copies_replace_the_contents():
     parked = ferry.empty((300, 300), "bfloat16", kind="compressed")
     gpu = ferry.empty((300, 300), "bfloat16")
-    before = ferry.stats().pinned_in_use
+    before = baseline_stats().pinned_in_use
     for seed in range(3):
         values = weights((300, 300), seed=seed)
         transfers = [ferry.copy_async(ferry.to_device(values), parked)]

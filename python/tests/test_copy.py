@@ -12,6 +12,7 @@ from support import (
     ADDED_TYPES,
     NUMPY_TYPES,
     assert_same,
+    baseline_stats,
     kinds,
     random_array,
     random_key,
@@ -212,8 +213,7 @@ def test_matmul_leaves_its_result_where_the_operands_are():
 
 
 def test_stats_follow_arrays_and_trim_empties_the_pools():
-    ferry.trim()
-    before = ferry.stats()
+    before = baseline_stats()
     held = ferry.empty(2**20), ferry.empty(1024), ferry.empty(2**20, kind="pinned")
     assert ferry.stats().device_in_use - before.device_in_use == 2**22 + 4096
     assert ferry.stats().pinned_in_use - before.pinned_in_use == 2**22

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, random_array, require
+from support import assert_same, baseline_stats, random_array, require
 
 import ferry
 
@@ -39,7 +39,7 @@ def test_conversion_rounds_as_torch_does(torch):
 
 
 def test_like_torch_uses_torchs_pool_alone(torch):
-    before = ferry.stats().device_in_use, torch.cuda.memory_allocated()
+    before = baseline_stats().device_in_use, torch.cuda.memory_allocated()
     held = ferry.to_device(np.ones(2**20), like=torch)
     assert ferry.stats().device_in_use == before[0]
     assert torch.cuda.memory_allocated() >= before[1] + held.nbytes

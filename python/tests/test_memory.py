@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import run_python
+from support import baseline_stats, run_python
 
 import ferry
 from ferry import _core, _frameworks
@@ -111,8 +111,7 @@ def test_a_release_waits_while_a_framework_captures(kind):
 @pytest.mark.parametrize("on_another_thread", [False, True])
 def test_a_torch_capture_survives_the_release_of_arrays(cuda_torch, on_another_thread):
     torch = cuda_torch
-    gc.collect()
-    before = ferry.stats().device_in_use
+    before = baseline_stats().device_in_use
     doomed = [ferry.empty(1 << 20), ferry.empty(1 << 20), ferry.empty(100, kind="pinned")]
     doomed.append(torch.from_dlpack(doomed.pop(0)))
     total, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 from models import Block, Network, Quantised, nbytes, nn, quantise, seeded, tokens, torch
-from support import assert_same_state
+from support import assert_same_state, baseline_stats
 
 import ferry.torch
 from ferry.torch import _devices
@@ -207,8 +207,7 @@ def test_remove_restores_the_model(device, starts_on_cpu):
 
 
 def test_a_dropped_model_frees_its_host_memory(device):
-    gc.collect()
-    before = ferry.stats().pinned_in_use
+    before = baseline_stats().pinned_in_use
     model = pair(Network, device, 3 * BLOCK)[0]
     model(tokens(device))
     assert ferry.stats().pinned_in_use > before

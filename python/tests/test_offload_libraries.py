@@ -58,7 +58,9 @@ def test_lora_adapters_apply_and_merge(device, adapt_first):
     model = model if adapt_first else adapted(model)
     assert_same_state(generate(model), generate(resident))
     with model.disable_adapter():
-        assert_same_state(generate(model), generate(language_model().to(device)))
+        # PEFT freezes the base model, and PyTorch may multiply frozen weights by another kernel.
+        base = language_model().requires_grad_(False).to(device)
+        assert_same_state(generate(model), generate(base))
     for each in model, resident:
         each.merge_adapter()
     assert_same_state(generate(model), generate(resident))

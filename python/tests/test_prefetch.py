@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+from support import baseline_stats
 
 import ferry
 
@@ -47,8 +48,7 @@ def test_the_loaders_exception_comes_after_its_batches():
 
 
 def test_it_stays_only_depth_ahead_and_leaving_early_frees_everything():
-    ferry.trim()
-    before = ferry.stats().device_in_use
+    before = baseline_stats().device_in_use
     drawn = []
     loader = (drawn.append(step) or np.zeros(2**20) for step in itertools.count())
     for _ in ferry.prefetch(loader, depth=3):
@@ -85,8 +85,7 @@ def test_an_object_that_holds_its_own_prefetch_is_released(batches_left):
                 yield np.zeros(2**20)
             raise KeyError(self)
 
-    ferry.trim()
-    before = ferry.stats().device_in_use
+    before = baseline_stats().device_in_use
     trainer = Trainer()
     next(trainer.it)
     alive, threads = weakref.ref(trainer), uploaders()

@@ -2,7 +2,7 @@ import gc
 
 import numpy as np
 import pytest
-from support import ADDED_TYPES, NUMPY_TYPES, assert_same, random_array
+from support import ADDED_TYPES, NUMPY_TYPES, assert_same, baseline_stats, random_array
 
 import ferry
 
@@ -54,8 +54,7 @@ def test_numpy_shares_host_memory_and_keeps_it_alive(kind, borrow):
 
 
 def test_an_unused_capsule_gives_its_memory_back():
-    ferry.trim()
-    before = ferry.stats().device_in_use
+    before = baseline_stats().device_in_use
     capsule = ferry.empty(2**20).__dlpack__(max_version=(1, 0))
     assert ferry.stats().device_in_use > before
     del capsule

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import assert_same_state, random_array, require, run_python
+from support import assert_same_state, baseline_stats, random_array, require, run_python
 
 import ferry
 from ferry import _background_save, _saving
@@ -122,8 +122,7 @@ def test_threads_that_save_at_once_each_get_their_own_state(tmp_path):
 
 def test_one_snapshot_is_reused_until_trim(path):
     state = [ferry.to_device(np.ones(2**23, "u1"))]
-    ferry.trim()
-    before = ferry.stats().pinned_in_use
+    before = baseline_stats().pinned_in_use
     handles = [ferry.save_async(path, state) for _ in range(4)]
     handles[-1].wait()
     held = ferry.stats()

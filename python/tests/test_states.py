@@ -12,7 +12,14 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from support import NUMPY_TYPES, assert_same, assert_same_state, random_array, random_key
+from support import (
+    NUMPY_TYPES,
+    assert_same,
+    assert_same_state,
+    baseline_stats,
+    random_array,
+    random_key,
+)
 
 import ferry
 
@@ -237,7 +244,7 @@ def test_into_restores_in_place_and_fills_in_the_plain_values(path, kind):
     own = ferry.empty((700, 300), kind=kind).T
     record = Record(ferry.empty(5, "i2", kind=kind), 0)
     into = {"losses": [], "r": record, "w": own, "tied": own, "row": own[3]}
-    before, seen = ferry.stats().device_in_use, []
+    before, seen = baseline_stats().device_in_use, []
     result = ferry.load(path, into=into, progress=lambda *now: seen.append(now))
     assert ferry.stats().device_in_use == before
     assert result["w"] is result["tied"] is own
