@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import pathlib
+import re
 from collections.abc import Mapping
 from typing import Any, BinaryIO, Final
 
@@ -18,6 +19,8 @@ _OLD_TORCH_MAGIC: Final = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _TORCH_SUFFIXES: Final = (".bin", ".pt", ".pth")
 _TORCH_STEMS: Final = ("pytorch_model", "diffusion_pytorch_model")
 _MAX_INDEX_BYTES: Final = 100_000_000
+# Such as "Qwen/Qwen2.5-0.5B", in which a dot starts no file extension.
+_HUB_NAME: Final = re.compile(r"[\w-]+/([\w-]|\.\d)+")
 
 
 def read(path: str, variant: str | None = None) -> Contents:
@@ -27,6 +30,12 @@ def read(path: str, variant: str | None = None) -> Contents:
         OSError: If a file is missing or cannot be read.
         ValueError: If it is damaged, or of an unknown format.
     """
+    if _HUB_NAME.fullmatch(path) and not os.path.lexists(os.path.dirname(path)):
+        raise FileNotFoundError(
+            errno.ENOENT,
+            f"ferry: cannot read '{path}': No such file or directory. For a model on the Hugging "
+            "Face Hub, pass the folder that huggingface_hub.snapshot_download() returns",
+        )
     if os.path.isdir(path):
         chosen = _torch_model_in(path, variant)
         return _read_natively(path, variant) if chosen is None else _read_file(chosen)

@@ -127,7 +127,8 @@ def _through_cuda_interface(array: Any, call: Call) -> View:
 
 def _through_numpy(array: Any) -> View:
     if not is_array(array):
-        has_state = hasattr(array, "state_dict")
-        advice = "pass its state_dict()" if has_state else "make one with numpy.asarray()"
+        advice = "make one with numpy.asarray(), or pass the arrays within it in a list or dict"
+        if hasattr(array, "state_dict"):
+            advice = "pass its state_dict()"
         raise TypeError(f"ferry: {type(array).__name__} is not an array; {advice}")
     return _frameworks.NUMPY.view_of(np.asarray(array))

@@ -143,12 +143,27 @@ def sample_state(torch):
     }
 
 
+def reads_the_old_format(torch):
+    """Newer releases refuse it with weights_only=True."""
+    file = io.BytesIO()
+    torch.save([], file, _use_new_zipfile_serialization=False)
+    file.seek(0)
+    try:
+        return torch.load(file, weights_only=True) == []
+    except pickle.UnpicklingError:
+        return False
+
+
 @pytest.mark.parametrize("form", ["plain", "zipped again", "deflated", "before 1.6"])
 def test_pt_files_agree_with_torch(tmp_path, torch, form):
     path, state = tmp_path / "any name", sample_state(torch)
     if form == "before 1.6":
         del state["types"][3]
     torch.save(state, path, _use_new_zipfile_serialization=form != "before 1.6")
+    if form == "before 1.6" and not reads_the_old_format(torch):
+        with pytest.raises(ValueError, match=r"before PyTorch 1\.6.*save it again"):
+            ferry.load(path)
+        return
     if form in ("zipped again", "deflated"):
         method = zipfile.ZIP_DEFLATED if form == "deflated" else zipfile.ZIP_STORED
         write_zip(path, dict(sorted(members_of(path).items())), method)
@@ -220,7 +235,7 @@ class MakesFolder:
 def test_a_file_that_needs_code_is_refused_and_none_runs(tmp_path, torch, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     path, state = tmp_path / "a.pt", {"w": torch.ones(1), "x": MakesFolder(tmp_path / "ran")}
-    for zipped in True, False:
+    for zipped in {True, not reads_the_old_format(torch)}:
         torch.save(state, path, _use_new_zipfile_serialization=zipped)
         with pytest.raises(ValueError, match=r"a\.pt.*mkdir.*arbitrary code"):
             ferry.load(path)

@@ -94,6 +94,15 @@ def test_a_sharded_model_loads_with_progress_and_can_be_saved_whole(tmp_path, ca
     assert_same(safetensors.numpy.load_file(tmp_path / "whole")["b"], arrays["b"])
 
 
+def test_a_name_from_the_hub_is_told_from_a_missing_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("runs")
+    for name, is_on_hub in ("Qwen/Qwen2.5-0.5B", True), ("a/b.npy", False), ("runs/last", False):
+        with pytest.raises(FileNotFoundError, match=f"{name}.*No such file") as raised:
+            ferry.load(name)
+        assert ("snapshot_download" in str(raised.value)) == is_on_hub
+
+
 def test_errors_name_the_file_and_the_cause(tmp_path):
     path = tmp_path / os.fsdecode(b"odd\xff.npy")
     with pytest.raises(FileNotFoundError, match="odd"):

@@ -130,6 +130,12 @@ def _cause_of(error: Exception) -> str:
     text = str(error)
     if not isinstance(error, pickle.UnpicklingError):
         return f"it is truncated or damaged ({error!r:.200}); download or write it again"
+    if "not in the zipfile format" in text:
+        return (
+            "it has the format from before PyTorch 1.6, which this PyTorch cannot read without "
+            "running arbitrary code, and none was run; if you trust the file, read it with "
+            "torch.load(weights_only=False) and save it again"
+        )
     if needed := re.search(r"GLOBAL (\S+)", text):
         return (
             f"it needs {needed[1]:.200}, which could run arbitrary code, and none was run; save "
