@@ -8,7 +8,7 @@
 namespace ferry::detail {
 namespace {
 
-/// The pool keeps this much between calls, whereas more would be mapped anew for each.
+/// The pool can keep this much between calls, unless arrays fill it. More is mapped anew for each.
 constexpr std::ptrdiff_t largest_workspace = pool_retention / 4 * 3;
 
 /// Bounds the sum of the corrections, which the tensor cores truncate.

@@ -138,6 +138,14 @@ def test_each_probe_has_the_accesses_that_it_claims(needs):
             assert all(re.match(access, each) for each in made), name
 
 
+@on_host
+def test_the_tensor_kernel_starts_with_the_registers_that_it_shares_out(needs):
+    """With fewer, its consumers would wait forever for theirs."""
+    tool = needs(shutil.which("cuobjdump"), "cuobjdump")
+    usage = run(tool, "--dump-resource-usage", FERRY).stdout
+    assert re.findall(r"13tensor_matmulE.*\s+REG:(\d+) STACK:(\d+)", usage) == [("168", "0")]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -63,8 +63,9 @@ __device__ __forceinline__ std::int64_t nanoseconds() {
     return true;
   }
   const std::int64_t deadline = nanoseconds() + 10'000'000'000;
-  while (!try_wait(barrier, parity)) {
-    if (nanoseconds() > deadline) {
+  // The clock also runs while a debugger has the kernel stopped, so the tries count too.
+  for (std::uint32_t tries = 0; !try_wait(barrier, parity); ++tries) {
+    if (nanoseconds() > deadline && tries > 1000) {
       return false;
     }
   }
