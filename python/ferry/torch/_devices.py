@@ -93,7 +93,7 @@ class Upload:
     def __init__(self, sources: Sequence[ferry.CompressedArray], device: torch.device) -> None:
         with torch.inference_mode(False):
             self._tensors = [
-                torch.empty(each.shape, dtype=getattr(torch, each._view.dtype), device=device)
+                torch.empty(size=each.shape, dtype=getattr(torch, each._view.dtype), device=device)
                 for each in sources
             ]
         stream = next(_side_streams(device, True))
