@@ -100,6 +100,9 @@ def savers_in(folder: pathlib.Path) -> dict[str, Saver]:
         use_async_staging=False,
         use_non_blocking_copy=DEVICE == "cuda",
     )
+    stager = DefaultStager(shared)
+    # PyTorch 2.11 drops the stager's memory after each save, and then fails in the next.
+    stager._state_dict_stager.close = lambda: None
     return {
         "async_save": by_pytorch(dcp.FileSystemWriter(folder)),
         "async_save, pinned": by_pytorch(
@@ -107,7 +110,7 @@ def savers_in(folder: pathlib.Path) -> dict[str, Saver]:
         ),
         "async_save, process": by_pytorch(
             dcp.FileSystemWriter(folder),
-            async_stager=DefaultStager(shared),
+            async_stager=stager,
             async_checkpointer_type=AsyncCheckpointerType.PROCESS,
         ),
         "ferry": Saver(

@@ -186,12 +186,16 @@ def measure_activations() -> None:
 
     expected = step(contextlib.nullcontext)
 
-    def case(context: Callable[[], Any]) -> Case:
-        return Case(lambda _: step(context), lambda _, got: all(map(torch.equal, got, expected)))
+    def case(context: Callable[[], Any], agree: Callable[[Any, Any], bool] = torch.equal) -> Case:
+        return Case(lambda _: step(context), lambda _, got: all(map(agree, got, expected)))
+
+    def is_close(got: Any, wanted: Any) -> bool:
+        return bool((got.float() - wanted).norm() <= 0.05 * wanted.float().norm())
 
     cases = {
         "on the GPU": case(contextlib.nullcontext),
-        "save_on_cpu": case(lambda: torch.autograd.graph.save_on_cpu(pin_memory=True)),
+        # It makes tensors contiguous, so other kernels may run, which round differently.
+        "save_on_cpu": case(lambda: torch.autograd.graph.save_on_cpu(pin_memory=True), is_close),
         "ferry": case(ferry.torch.offload_activations),
     }
     race("A training step, with GB/s counted in weights", bytes_of(model), cases, 5)
