@@ -70,36 +70,45 @@ template <class ForEach>
   constexpr std::size_t max_joined = 4096;
   constexpr std::size_t allocator_gap = 64;
   std::vector<interval> joined;
-  interval open;
-  interval_summary all;
+  interval bounds;
   bool ascending = true;
+  const auto close = [&](interval neighbours) {
+    ascending = ascending && neighbours.begin >= bounds.end;
+    bounds.include(neighbours);
+    if (joined.size() < max_joined) {
+      joined.push_back(neighbours);
+    }
+  };
+  interval open;
   for_each([&](interval next) {
-    ascending = ascending && next.begin >= all.bounds.end;
-    all = {all.count + 1, all.bounds, std::min(all.shortest, next.size()),
-           std::max(all.longest, next.size())};
-    all.bounds.include(next);
     // A gap below zero wraps around, and so counts as too wide.
     const std::size_t too_wide = std::max(next.size(), allocator_gap);
-    if (all.count == 1 || next.begin - open.end < too_wide || open.begin - next.end < too_wide) {
-      open.include(next);
-    } else if (const interval closed = std::exchange(open, next); joined.size() < max_joined) {
-      joined.push_back(closed);
+    if (open.empty()) {
+      open = next;
+    } else if (next.begin - open.end < too_wide) {
+      open.end = next.end;
+    } else if (open.begin - next.end < too_wide) {
+      open.begin = next.begin;
+    } else {
+      close(std::exchange(open, next));
     }
   });
-  if (ascending) {
-    return all.bounds;
+  close(open);
+  if (ascending || (joined.size() < max_joined && disjoint_by_sorting(joined))) {
+    return bounds;
   }
-  joined.push_back(open);
-  if (joined.size() <= max_joined && disjoint_by_sorting(joined)) {
-    return all.bounds;
-  }
+  interval_summary all{.bounds = bounds};
+  for_each([&](interval each) {
+    all = {all.count + 1, bounds, std::min(all.shortest, each.size()),
+           std::max(all.longest, each.size())};
+  });
   std::optional<bool> disjoint = disjoint_by_buckets(all, for_each);
   if (!disjoint) {
     joined.clear();
     for_each([&](interval each) { joined.push_back(each); });
     disjoint = disjoint_by_sorting(joined);
   }
-  return *disjoint ? std::optional(all.bounds) : std::nullopt;
+  return *disjoint ? std::optional(bounds) : std::nullopt;
 }
 
 }  // namespace ferry::detail

@@ -58,9 +58,11 @@ struct footprint {
   }
   [[nodiscard]] std::ptrdiff_t bytes() const noexcept { return runs() * run; }
 
+  [[nodiscard]] interval first_run() const noexcept { return {start, advanced(start, run)}; }
+
   /// The smallest interval that holds all its bytes.
   [[nodiscard]] interval bounds() const noexcept {
-    interval all{start, advanced(start, run)};
+    interval all = first_run();
     for (const axis& each : axes()) {
       const std::ptrdiff_t span = (each.extent - 1) * each.stride(which);
       position& edge = span < 0 ? all.begin : all.end;

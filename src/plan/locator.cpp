@@ -50,6 +50,12 @@ std::vector<located_pieces> locator::find_all(const piece_list& pieces) {
       return {{pieces.size(), whole, allocation()}};
     }
   }
+  if (rows == nullptr && pieces.size() > 1) {
+    find(pieces.at(0, which_).bounds());
+    if (!allocation_.empty() && same_as_last(pieces.known_bounds(which_))) {
+      return {{pieces.size(), last_, allocation()}};
+    }
+  }
   std::vector<located_pieces> found;
   std::ptrdiff_t index = 0;
   pieces.for_each_bounds(which_, [&](interval bounds) {

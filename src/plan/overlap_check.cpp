@@ -169,6 +169,13 @@ bool bounds_are_disjoint(std::span<const list_side> all) {
   if (!writes) {
     return false;
   }
+  const auto is_known_to_miss = [&](const list_side& each) {
+    const interval known = each.pieces->known_bounds(each.which);
+    return each.which == side::dst || (!known.empty() && !known.meets(*writes));
+  };
+  if (std::ranges::all_of(all, is_known_to_miss)) {
+    return true;
+  }
   interval reads;
   bool reads_miss = true;
   for_each_bounds(all, side::src, [&](interval read) {

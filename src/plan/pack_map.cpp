@@ -40,7 +40,9 @@ void pack_map::map_pieces(const piece_list& pieces, side lead, bool one_allocati
     const position start = advanced(touched.start, offset);
     if (kept != nullptr || !last_is_dense || start != last_end || !one_allocation) {
       // A dense side stays one part, and any other mostly has one for each piece.
-      parts_.reserve(parts_.empty() ? 1 : static_cast<std::size_t>(pieces.size()));
+      if (parts_.size() == 1) {
+        parts_.reserve(static_cast<std::size_t>(pieces.size()));
+      }
       parts_.push_back({start, bytes_, kept});
     }
     last_is_dense = kept == nullptr;

@@ -38,7 +38,7 @@ void piece_list::add_from(const piece_list& other, std::ptrdiff_t first, std::pt
   element_bytes_ = other.element_bytes_;
   nests_ = other.nests_;
   for (std::ptrdiff_t index = first; index < end; ++index) {
-    entries_.push_back(other.entry_at(index));
+    push(other.entry_at(index));
   }
 }
 
@@ -59,7 +59,7 @@ void piece_list::append(const equal_rows& rows) {
   // Room comes first, so that running out of memory leaves the list as it was.
   entries_.reserve_more(static_cast<std::size_t>(rows.count));
   for (std::ptrdiff_t index = 0; index < rows.count; ++index) {
-    entries_.push_back({{rows.starts.src[index], rows.starts.dst[index]}, rows.run, rows.strided});
+    push({{rows.starts.src[index], rows.starts.dst[index]}, rows.run, rows.strided});
   }
 }
 

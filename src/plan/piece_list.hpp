@@ -53,7 +53,7 @@ class piece_list {
     if (rows_) {
       write_out_rows();
     }
-    entries_.push_back({start, run, strided});
+    push({start, run, strided});
   }
   void add(const piece& contiguous) {
     add({position_of(contiguous.src), position_of(contiguous.dst)}, contiguous.bytes);
@@ -69,6 +69,10 @@ class piece_list {
     return rows_ ? rows_->count : std::ssize(entries_);
   }
   [[nodiscard]] std::ptrdiff_t bytes(side which) const noexcept;
+
+  /// The smallest interval that holds one side of every piece, which spares most checks of a batch
+  /// a pass over it. Empty for a set of equal rows.
+  [[nodiscard]] interval known_bounds(side which) const noexcept { return entry_bounds_[which]; }
 
   /// Null unless the list is one set of equal rows.
   [[nodiscard]] const equal_rows* as_rows() const noexcept { return rows_ ? &*rows_ : nullptr; }
@@ -89,8 +93,8 @@ class piece_list {
   template <class Visit>
   void for_each_bounds(side which, Visit&& visit) const {
     if (!rows_) {
-      for (std::ptrdiff_t index = 0; index < size(); ++index) {
-        visit(at(index, which).bounds());
+      for (const entry& part : entries_.all()) {
+        visit(bounds_of(part, which));
       }
       return;
     }
@@ -116,12 +120,24 @@ class piece_list {
                          rows_->strided}
                  : entries_[static_cast<std::size_t>(index)];
   }
+  [[nodiscard]] interval bounds_of(const entry& part, side which) const noexcept {
+    const footprint touched{part.start[which], part.run + element_bytes_[which], part.strided,
+                            which};
+    // Most pieces are contiguous, and should not pay for a call.
+    return part.strided == nullptr ? touched.first_run() : touched.bounds();
+  }
+  void push(entry part) {
+    entries_.push_back(part);
+    entry_bounds_.src.include(bounds_of(part, side::src));
+    entry_bounds_.dst.include(bounds_of(part, side::dst));
+  }
   void write_out_rows();
   void append(const equal_rows& rows);
 
   /// Only one of these two is in use.
   shared_vector<entry> entries_;
   std::optional<equal_rows> rows_;
+  per_side<interval> entry_bounds_;
   per_side<std::ptrdiff_t> element_bytes_;
   std::shared_ptr<std::forward_list<loop_nest>> nests_;
 };

@@ -56,15 +56,16 @@ bool driver_is_as_fast(const copy_step& step, const machine_facts& machine,
     return false;
   }
   const piece_list& pieces = step.pieces;
-  bool dense = true;
-  for (std::ptrdiff_t index = 0; dense && index < pieces.size(); ++index) {
-    dense = pieces.at(index, side::src).strided == nullptr;
-    if (pieces.as_rows() != nullptr) {
-      break;
+  const auto is_dense = [&] {
+    const std::ptrdiff_t shapes = pieces.as_rows() != nullptr ? 1 : pieces.size();
+    std::ptrdiff_t index = 0;
+    while (index < shapes && pieces.at(index, side::src).strided == nullptr) {
+      ++index;
     }
-  }
+    return index == shapes;
+  };
   // Without kernels, ferry moves pitched rows by the same DMA as the driver does.
-  const bool one_call = pieces.size() == 1 && (dense || !options.may_launch_kernels);
+  const bool one_call = pieces.size() == 1 && (is_dense() || !options.may_launch_kernels);
   const std::ptrdiff_t smallest_staged = options.limits.smallest_staged[step.host_side()];
   if (options.asynchronous) {
     return one_call && step.way == route::staged_up &&
@@ -76,7 +77,7 @@ bool driver_is_as_fast(const copy_step& step, const machine_facts& machine,
   const link_facts link = machine.link(step.device());
   // With no workers, the driver's download is as fast as one through the ring.
   return (one_call && step.way == route::staged_down && link.threads == 1) ||
-         (dense && link.uses_host_page_tables &&
+         (link.uses_host_page_tables && is_dense() &&
           pieces.bytes(side::src) / pieces.size() >= smallest_staged);
 }
 

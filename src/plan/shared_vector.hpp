@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <span>
 
 namespace ferry::detail {
 
@@ -29,14 +30,12 @@ class shared_vector {
     return elements_.get()[index];
   }
 
+  [[nodiscard]] std::span<const T> all() const noexcept { return {elements_.get(), size_}; }
+
   /// Makes room for `count` more elements.
   void reserve_more(std::size_t count) {
     if (size_ + count > capacity_) {
-      const std::size_t capacity = std::max(size_ + count, 2 * size_);
-      std::shared_ptr<T[]> larger = std::make_unique_for_overwrite<T[]>(capacity);
-      std::copy_n(elements_.get(), size_, larger.get());
-      elements_ = std::move(larger);
-      capacity_ = capacity;
+      grow_to(std::max(size_ + count, 2 * size_));
     }
   }
 
@@ -46,6 +45,14 @@ class shared_vector {
   }
 
  private:
+  /// Inlined, this would make every `push_back` save its registers.
+  [[gnu::noinline]] void grow_to(std::size_t capacity) {
+    std::shared_ptr<T[]> larger = std::make_unique_for_overwrite<T[]>(capacity);
+    std::copy_n(elements_.get(), size_, larger.get());
+    elements_ = std::move(larger);
+    capacity_ = capacity;
+  }
+
   std::shared_ptr<T[]> elements_;
   std::size_t size_ = 0;
   std::size_t capacity_ = 0;

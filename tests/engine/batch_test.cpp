@@ -130,6 +130,15 @@ TEST(Batch, NeighbouringAllocationsStayApart) {
   EXPECT_TRUE(same(peek(parts[3].data(), 2 * mib), std::span(contents).last(2 * mib)));
 }
 
+TEST(Batch, RefusesALaterPieceThatLeavesTheFirstOnesAllocation) {
+  const bytes contents = random_bytes(2 * mib);
+  device_array<std::byte> gpu(2 * mib);
+  batch pieces;
+  pieces.add_bytes(contents.data(), gpu.data(), 16);
+  pieces.add_bytes(contents.data(), gpu.data() + mib, 2 * mib);
+  EXPECT_TRUE(refuses([&] { copy(pieces); }, {"its GPU allocation ends"}));
+}
+
 TEST(Batch, RefusesClashesWithNothingWritten) {
   const std::vector source{1, 2, 3, 4};
   std::vector target{0, 0, 0, 0};

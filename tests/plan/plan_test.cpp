@@ -155,6 +155,21 @@ TEST(OverlapCheck, BucketsAndSortingMatchEveryPair) {
   EXPECT_LT(cleared, 1500);
 }
 
+TEST(OverlapCheck, FindsTheLastOfManyScatteredIntervalsToOverlap) {
+  for (const std::size_t count : {4095U, 4096U, 4097U, 9000U}) {
+    std::vector<interval> all;
+    for (std::size_t place = count; place > 0; --place) {
+      all.push_back({1000 * place, 1000 * place + 200});
+    }
+    const auto for_each = [&](auto visit) { std::ranges::for_each(all, visit); };
+    const interval bounds = bounds_if_disjoint(for_each).value_or(interval());
+    EXPECT_EQ(bounds.begin, 1000U);
+    EXPECT_EQ(bounds.end, 1000 * count + 200);
+    all.back() = all.front();
+    EXPECT_FALSE(bounds_if_disjoint(for_each).has_value()) << count;
+  }
+}
+
 TEST(OverlapCheck, BatchesMatchBruteForce) {
   std::mt19937_64 random(4);
   bytes memory(1024);
