@@ -235,9 +235,10 @@ class MakesFolder:
 def test_a_file_that_needs_code_is_refused_and_none_runs(tmp_path, torch, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     path, state = tmp_path / "a.pt", {"w": torch.ones(1), "x": MakesFolder(tmp_path / "ran")}
-    for zipped in {True, not reads_the_old_format(torch)}:
+    for zipped in True, False:
         torch.save(state, path, _use_new_zipfile_serialization=zipped)
-        with pytest.raises(ValueError, match=r"a\.pt.*mkdir.*arbitrary code"):
+        cause = "mkdir" if zipped or reads_the_old_format(torch) else r"before PyTorch 1\.6"
+        with pytest.raises(ValueError, match=rf"a\.pt.*{cause}.*arbitrary code"):
             ferry.load(path)
     path.write_bytes(pickle.dumps(state["x"]))
     with pytest.raises(ValueError, match=r"a\.pt.*pickle"):

@@ -90,8 +90,11 @@ def test_bad_folders_are_named(tmp_path, torch, dcp, recwarn):
         recwarn.clear()
         with pytest.raises(dcp.CheckpointException) as raised:
             dcp.load(state, storage_reader=ferry.torch.StorageReader(tmp_path))
-        shown = [raised.value, *(each.message for each in recwarn)]
-        assert any(re.search(cause, str(each)) for each in shown), shown
+        shown = str(raised.value)
+        # Older releases drop an error about the index, so ferry repeats it as a warning.
+        if torch.__version__ < (2, 13) and "metadata is None" in shown:
+            shown = "\n".join(str(each.message) for each in recwarn)
+        assert re.search(cause, shown), shown
 
     refused(r"index\.ferry.*No such file")
     dcp.save(state, checkpoint_id=tmp_path)
