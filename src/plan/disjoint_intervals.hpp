@@ -72,28 +72,28 @@ template <class ForEach>
   std::vector<interval> joined;
   interval bounds;
   bool ascending = true;
-  const auto close = [&](interval neighbours) {
+  const auto end_group = [&](interval neighbours) {
     ascending = ascending && neighbours.begin >= bounds.end;
     bounds.include(neighbours);
     if (joined.size() < max_joined) {
       joined.push_back(neighbours);
     }
   };
-  interval open;
+  interval group;
   for_each([&](interval next) {
     // A gap below zero wraps around, and so counts as too wide.
     const std::size_t too_wide = std::max(next.size(), allocator_gap);
-    if (open.empty()) {
-      open = next;
-    } else if (next.begin - open.end < too_wide) {
-      open.end = next.end;
-    } else if (open.begin - next.end < too_wide) {
-      open.begin = next.begin;
+    if (group.empty()) {
+      group = next;
+    } else if (next.begin - group.end < too_wide) {
+      group.end = next.end;
+    } else if (group.begin - next.end < too_wide) {
+      group.begin = next.begin;
     } else {
-      close(std::exchange(open, next));
+      end_group(std::exchange(group, next));
     }
   });
-  close(open);
+  end_group(group);
   if (ascending || (joined.size() < max_joined && disjoint_by_sorting(joined))) {
     return bounds;
   }

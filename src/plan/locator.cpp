@@ -50,18 +50,17 @@ std::vector<located_pieces> locator::find_all(const piece_list& pieces) {
       return {{pieces.size(), whole, allocation()}};
     }
   }
-  if (rows == nullptr && pieces.size() > 1) {
-    find(pieces.at(0, which_).bounds());
-    if (!allocation_.empty() && same_as_last(pieces.known_bounds(which_))) {
-      return {{pieces.size(), last_, allocation()}};
-    }
+  find(pieces.at(0, which_).bounds());
+  // Often the first piece's allocation holds all the others too.
+  if (rows == nullptr && !allocation_.empty() && same_as_last(pieces.known_bounds(which_))) {
+    return {{pieces.size(), last_, allocation()}};
   }
-  std::vector<located_pieces> found;
+  std::vector<located_pieces> found{{0, last_, allocation()}};
   std::ptrdiff_t index = 0;
   pieces.for_each_bounds(which_, [&](interval bounds) {
-    if (index == 0 || !same_as_last(bounds)) [[unlikely]] {
+    if (index != 0 && !same_as_last(bounds)) [[unlikely]] {
       find(bounds);
-      if (index != 0 && found.back().where == last_) {
+      if (found.back().where == last_) {
         found.back().allocation = found.back().allocation == allocation() ? allocation() : 0;
       } else {
         found.push_back({index, last_, allocation()});

@@ -47,7 +47,7 @@ class locator {
     return last_;
   }
 
-  /// The same for every piece of a list.
+  /// The same for every piece of a list, which must not be empty.
   [[nodiscard]] std::vector<located_pieces> find_all(const piece_list& pieces);
 
  private:

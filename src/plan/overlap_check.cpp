@@ -169,6 +169,7 @@ bool bounds_are_disjoint(std::span<const list_side> all) {
   if (!writes) {
     return false;
   }
+  // Sources that lie wholly outside the range that is written need no visit to each piece.
   const auto is_known_to_miss = [&](const list_side& each) {
     const interval known = each.pieces->known_bounds(each.which);
     return each.which == side::dst || (!known.empty() && !known.meets(*writes));

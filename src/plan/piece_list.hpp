@@ -70,16 +70,15 @@ class piece_list {
   }
   [[nodiscard]] std::ptrdiff_t bytes(side which) const noexcept;
 
-  /// The smallest interval that holds one side of every piece, which spares most checks of a batch
-  /// a pass over it. Empty for a set of equal rows.
+  /// The smallest interval that holds one side of every piece. It is updated as pieces are added,
+  /// so a check can use it without visiting them. Empty for a set of equal rows.
   [[nodiscard]] interval known_bounds(side which) const noexcept { return entry_bounds_[which]; }
 
   /// Null unless the list is one set of equal rows.
   [[nodiscard]] const equal_rows* as_rows() const noexcept { return rows_ ? &*rows_ : nullptr; }
 
   [[nodiscard]] footprint at(std::ptrdiff_t index, side which) const noexcept {
-    const entry part = entry_at(index);
-    return {part.start[which], part.run + element_bytes_[which], part.strided, which};
+    return footprint_of(entry_at(index), which);
   }
 
   /// Only for pieces that copy memory to memory as it is.
@@ -120,10 +119,12 @@ class piece_list {
                          rows_->strided}
                  : entries_[static_cast<std::size_t>(index)];
   }
+  [[nodiscard]] footprint footprint_of(const entry& part, side which) const noexcept {
+    return {part.start[which], part.run + element_bytes_[which], part.strided, which};
+  }
   [[nodiscard]] interval bounds_of(const entry& part, side which) const noexcept {
-    const footprint touched{part.start[which], part.run + element_bytes_[which], part.strided,
-                            which};
-    // Most pieces are contiguous, and should not pay for a call.
+    const footprint touched = footprint_of(part, which);
+    // The compiler may not inline `bounds`, and most pieces are contiguous and do not need it.
     return part.strided == nullptr ? touched.first_run() : touched.bounds();
   }
   void push(entry part) {

@@ -57,12 +57,13 @@ bool driver_is_as_fast(const copy_step& step, const machine_facts& machine,
   }
   const piece_list& pieces = step.pieces;
   const auto is_dense = [&] {
-    const std::ptrdiff_t shapes = pieces.as_rows() != nullptr ? 1 : pieces.size();
+    // Equal rows all have the layout of the first.
+    const std::ptrdiff_t count = pieces.as_rows() != nullptr ? 1 : pieces.size();
     std::ptrdiff_t index = 0;
-    while (index < shapes && pieces.at(index, side::src).strided == nullptr) {
+    while (index < count && pieces.at(index, side::src).strided == nullptr) {
       ++index;
     }
-    return index == shapes;
+    return index == count;
   };
   // Without kernels, ferry moves pitched rows by the same DMA as the driver does.
   const bool one_call = pieces.size() == 1 && (is_dense() || !options.may_launch_kernels);
