@@ -19,7 +19,8 @@ _OLD_TORCH_MAGIC: Final = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _TORCH_SUFFIXES: Final = (".bin", ".pt", ".pth")
 _TORCH_STEMS: Final = ("pytorch_model", "diffusion_pytorch_model")
 _MAX_INDEX_BYTES: Final = 100_000_000
-# Such as "Qwen/Qwen2.5-0.5B", in which a dot starts no file extension.
+# A model's name on the Hugging Face Hub, such as "Qwen/Qwen2.5-0.5B". A dot must come before a
+# digit, so that a path with a file extension does not match.
 _HUB_NAME: Final = re.compile(r"[\w-]+/([\w-]|\.\d)+")
 
 

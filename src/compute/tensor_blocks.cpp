@@ -8,7 +8,8 @@
 namespace ferry::detail {
 namespace {
 
-/// The pool can keep this much between calls, unless arrays fill it. More is mapped anew for each.
+/// The pool would release a larger workspace after each call, and map it again for the next. Live
+/// arrays count towards its retention too, so beside large ones it may release even this much.
 constexpr std::ptrdiff_t largest_workspace = pool_retention / 4 * 3;
 
 /// Bounds the sum of the corrections, which the tensor cores truncate.

@@ -139,8 +139,8 @@ def test_each_probe_has_the_accesses_that_it_claims(needs):
 
 
 @on_host
-def test_the_tensor_kernel_starts_with_the_registers_that_it_shares_out(needs):
-    """With fewer, its consumers would wait forever for theirs."""
+def test_the_tensor_kernel_has_168_registers_and_no_spills(needs):
+    """With fewer registers at launch, `setmaxnreg` in its consumer warps would wait forever."""
     tool = needs(shutil.which("cuobjdump"), "cuobjdump")
     usage = run(tool, "--dump-resource-usage", FERRY).stdout
     assert re.findall(r"13tensor_matmulE.*\s+REG:(\d+) STACK:(\d+)", usage) == [("168", "0")]

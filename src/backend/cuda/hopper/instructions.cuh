@@ -63,7 +63,8 @@ __device__ __forceinline__ std::int64_t nanoseconds() {
     return true;
   }
   const std::int64_t deadline = nanoseconds() + 10'000'000'000;
-  // The clock also runs while a debugger has the kernel stopped, so the tries count too.
+  // The deadline can pass while a debugger has the kernel stopped. So giving up also takes many
+  // failed tries, which a healthy wait never has.
   for (std::uint32_t tries = 0; !try_wait(barrier, parity); ++tries) {
     if (nanoseconds() > deadline && tries > 1000) {
       return false;
