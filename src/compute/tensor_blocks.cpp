@@ -8,8 +8,7 @@
 namespace ferry::detail {
 namespace {
 
-/// The pool would release a larger workspace after each call, and map it again for the next. Live
-/// arrays count towards its retention too, so beside large ones it may release even this much.
+/// The pool would release a larger workspace after each call, and map it again for the next.
 constexpr std::ptrdiff_t largest_workspace = pool_retention / 4 * 3;
 
 /// Bounds the sum of the corrections, which the tensor cores truncate.

@@ -50,5 +50,21 @@ TEST(OrderedPool, IsDestroyedWhenASettingIsRefused) {
   EXPECT_EQ(cudaMemPoolDestroy(detail::create_ordered_pool(0)), cudaSuccess);
 }
 
+TEST(OrderedPool, KeepsAReleasedBlockBesideLargeArraysAndNoMoreOnceTheyAreGone) {
+  REQUIRE_GPU();
+  using detail::gib;
+  trim();
+  const stream queue;
+  {
+    const device_array<std::byte> large(3 * gib, queue);
+    static_cast<void>(device_array<std::byte>(gib / 2, queue));
+    queue.synchronize();
+    EXPECT_GE(stats().device_cached, gib / 2);
+    later_on_stream(queue);
+  }
+  queue.synchronize();
+  EXPECT_LE(stats().device_cached, gib);
+}
+
 }  // namespace
 }  // namespace ferry::test

@@ -134,6 +134,15 @@ class cuda_backend final : public backend {
   void release_ordered(void* data, cudaStream_t stream) override {
     const relaxed_capture relaxed;
     require(cudaFreeAsync(data, stream), "cudaFreeAsync");
+    // The block is released whatever happens next, so the caller must not be told to try again.
+    ignore_errors([this] {
+      const int device = current_device();
+      if (cudaMemPool_t pool = pool_of(device, false)) {
+        // Without the lock, a thread could set a threshold that another's release has outdated.
+        const std::scoped_lock lock(state_of(device).mutex);
+        update_release_threshold(pool);
+      }
+    });
   }
 
   pool_usage ordered_pool_usage(int device) override {

@@ -29,4 +29,14 @@ cudaMemPool_t create_ordered_pool(int device) {
   return pool;
 }
 
+void update_release_threshold(cudaMemPool_t pool) {
+  const relaxed_capture relaxed;
+  std::uint64_t threshold = 0;
+  require(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemCurrent, &threshold),
+          "cudaMemPoolGetAttribute");
+  threshold += pool_retention;
+  require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &threshold),
+          "cudaMemPoolSetAttribute");
+}
+
 }  // namespace ferry::detail
