@@ -236,14 +236,16 @@ def test_the_snapshot_follows_the_current_stream(cuda_torch, path, disk):
         w = torch.zeros(2**24, device="cuda")
         torch.cuda._sleep(10**8)
         w.fill_(7)
-        saving = ferry.save_async(path, {"w": w, "half": w[::2], "step": torch.tensor(1.0)})
+        # The number makes this a state. In a flat dict of arrays, each name has its own copy.
+        state = {"w": w, "half": w[::2], "step": torch.tensor(1.0), "epoch": 3}
+        saving = ferry.save_async(path, state)
         w.fill_(8)
         torch.cuda._sleep(10**8)
         w.fill_(9)
         disk.set()
         saving.wait()
         before = torch.cuda.memory_allocated()
-        ferry.load(path, into={"w": w, "half": w[::2], "step": None})
+        ferry.load(path, into=state | {"step": None})
         assert torch.cuda.memory_allocated() == before
         assert bool((w == 7).all())
     loaded = ferry.load(path, like=torch)
