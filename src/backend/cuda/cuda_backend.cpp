@@ -138,8 +138,7 @@ class cuda_backend final : public backend {
     ignore_errors([this] {
       const int device = current_device();
       if (cudaMemPool_t pool = pool_of(device, false)) {
-        // Without the lock, a thread could set a threshold that another's release has outdated.
-        const std::scoped_lock lock(state_of(device).mutex);
+        const std::scoped_lock lock(state_of(device).threshold_mutex);
         update_release_threshold(pool);
       }
     });
@@ -479,6 +478,8 @@ class cuda_backend final : public backend {
     /// ferry's own, so that its retention and `trim` leave the program's default pool alone.
     cudaMemPool_t pool = nullptr;
     std::uint64_t pool_context = 0;
+    /// Without it, a thread could set a release threshold that another's release has outdated.
+    std::mutex threshold_mutex;
     std::atomic<std::uint64_t> last_context = 0;
     callback_thread callbacks;
   };
