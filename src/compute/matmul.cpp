@@ -21,6 +21,8 @@
 namespace ferry::detail {
 namespace {
 
+constexpr std::ptrdiff_t unlimited = std::numeric_limits<std::ptrdiff_t>::max();
+
 struct index_range {
   std::ptrdiff_t first;
   std::ptrdiff_t count;
@@ -98,8 +100,13 @@ class streamed_matmul {
       return streamed ? streams_.buffer(elements * product.element_bytes) : nullptr;
     };
     for (panel_slot& each : panel_slots_) {
-      each.a.data = buffer(product.streams_a, tiles.rows * tiles.depth);
-      each.b.data = buffer(product.streams_b, tiles.depth * tiles.columns);
+      const bool is_first = &each == &panel_slots_.front();
+      if (is_first || !tiles.has_whole_a(product)) {
+        each.a.data = buffer(product.streams_a, tiles.rows * tiles.depth);
+      }
+      if (is_first || !tiles.has_whole_b(product)) {
+        each.b.data = buffer(product.streams_b, tiles.depth * tiles.columns);
+      }
     }
     for (tile_slot& each : tile_slots_) {
       each.data = buffer(product.streams_c, tiles.rows * tiles.columns);
@@ -159,8 +166,10 @@ class streamed_matmul {
     for (const std::ptrdiff_t depth : tiles_.panels(product_, tiles_done_++ == 0)) {
       inner = {inner.first + inner.count, depth};
       panel_slot& slot = panel_slots_[panels_done_++ % panel_slots_.size()];
-      const owned_layout left = on_device(block_of(a_, rows, inner), slot.a, slot.computed);
-      const owned_layout right = on_device(block_of(b_, inner, columns), slot.b, slot.computed);
+      panel_buffer& a = (tiles_.has_whole_a(product_) ? panel_slots_.front() : slot).a;
+      panel_buffer& b = (tiles_.has_whole_b(product_) ? panel_slots_.front() : slot).b;
+      const owned_layout left = on_device(block_of(a_, rows, inner), a, slot.computed);
+      const owned_layout right = on_device(block_of(b_, inner, columns), b, slot.computed);
       streams_.wait_for_downloads(held.download);
       if (held.data != nullptr && inner.first + depth == product_.k) {
         held.download = finish_in_strips(left, right, sums, target, inner.first > 0);
@@ -240,6 +249,31 @@ matmul_tiles divide_allowance(const streamed_product& product, const matmul_tile
   return ideal.shrunk_to(allowed, product);
 }
 
+/// Chooses the tiles of a product on the current device, and sizes the workspace of `multiply`.
+matmul_tiles choose_tiles(const streamed_product& product, bool can_split,
+                          std::optional<std::size_t> limit, multiplier& multiply) {
+  if (const auto strips = matmul_tiles::strips(product, 4 * multiply.limits.smallest_chunk);
+      can_split && strips) {
+    multiply.size_workspace(*strips, unlimited);
+    const std::ptrdiff_t needed = strips->device_bytes(product) + multiply.workspace_size;
+    if (multiply.workspace_size > 0 && device_memory_allowance(limit, needed) >= needed) {
+      return *strips;
+    }
+  }
+  const matmul_tiles ideal = matmul_tiles::ideal(product);
+  if (can_split) {
+    multiply.size_workspace(ideal, unlimited);
+  }
+  const std::ptrdiff_t allowed =
+      device_memory_allowance(limit, ideal.device_bytes(product) + multiply.workspace_size);
+  const matmul_tiles tiles = divide_allowance(product, ideal, allowed, multiply);
+  if (tiles.device_bytes(product) > allowed) {
+    refuse_allowance("matmul", "the smallest tile", tiles.device_bytes(product), allowed,
+                     limit.has_value());
+  }
+  return tiles;
+}
+
 }  // namespace
 
 void matmul(const layout& a, const layout& b, const layout& c, number_type type,
@@ -272,7 +306,6 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
                          active_backend().properties(device).has_wgmma;
   multiplier multiply{type, asks_for_tensor ? matmul_kernel::tuned : options.kernel,
                       active_tuning()};
-  constexpr std::ptrdiff_t unlimited = std::numeric_limits<std::ptrdiff_t>::max();
   const streamed_product product{c.extents[0],
                                  c.extents[1],
                                  a.extents[1],
@@ -292,17 +325,8 @@ void matmul(const layout& a, const layout& b, const layout& c, number_type type,
   }
   order.require_no_capture("a product whose operands are not all on one GPU");
   const device_scope scope(device);
-  const matmul_tiles ideal = matmul_tiles::ideal(product);
-  if (can_split) {
-    multiply.size_workspace(ideal, unlimited);
-  }
-  const std::ptrdiff_t allowed = device_memory_allowance(
-      options.device_memory_limit, ideal.device_bytes(product) + multiply.workspace_size);
-  const matmul_tiles tiles = divide_allowance(product, ideal, allowed, multiply);
-  if (tiles.device_bytes(product) > allowed) {
-    refuse_allowance("matmul", "the smallest tile", tiles.device_bytes(product), allowed,
-                     options.device_memory_limit.has_value());
-  }
+  const matmul_tiles tiles =
+      choose_tiles(product, can_split, options.device_memory_limit, multiply);
   order.wait_for_earlier_work();
   streamed_matmul(left.memory, right.memory, result.memory, product, tiles, multiply).run();
 }

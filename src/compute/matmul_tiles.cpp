@@ -32,6 +32,31 @@ matmul_tiles matmul_tiles::ideal(const streamed_product& product) {
           product.streams_a || product.streams_b ? part(k, depth, std::max(m, n)) : k};
 }
 
+std::optional<matmul_tiles> matmul_tiles::strips(const streamed_product& product,
+                                                 std::ptrdiff_t smallest_bytes) {
+  // Past this side the product takes about as long as the uploads, so the GPU should not idle while
+  // a whole operand arrives.
+  constexpr std::ptrdiff_t longest_whole_side = 12288;
+  constexpr std::ptrdiff_t longest_strip = 16384;
+  constexpr std::ptrdiff_t usual_count = 8;
+  const auto [m, n, k] = std::tie(product.m, product.n, product.k);
+  const bool cuts_a = product.streams_a && (!product.streams_b || m >= n);
+  const std::ptrdiff_t cut = cuts_a ? m : n;
+  const std::ptrdiff_t whole = cuts_a ? n : m;
+  // With a long inner axis, C is too small beside the operands for its download to matter.
+  if (!product.streams_c || !(product.streams_a || product.streams_b) ||
+      whole > longest_whole_side || k > 2 * whole) {
+    return std::nullopt;
+  }
+  const std::ptrdiff_t strip =
+      even_part(cut, std::max(std::min(divide_up(cut, usual_count), longest_strip),
+                              divide_up(smallest_bytes, whole * product.element_bytes)));
+  if (strip == cut) {
+    return std::nullopt;
+  }
+  return cuts_a ? matmul_tiles{strip, n, k} : matmul_tiles{m, strip, k};
+}
+
 matmul_tiles matmul_tiles::shrunk_to(std::ptrdiff_t allowed,
                                      const streamed_product& product) const {
   matmul_tiles tiles = *this;
@@ -57,12 +82,20 @@ std::size_t matmul_tiles::panel_buffers(const streamed_product& product) const {
   return depth < product.k ? 2 : tile_buffers(product);
 }
 
+bool matmul_tiles::has_whole_a(const streamed_product& product) const {
+  return rows == product.m && depth == product.k;
+}
+
+bool matmul_tiles::has_whole_b(const streamed_product& product) const {
+  return columns == product.n && depth == product.k;
+}
+
 std::ptrdiff_t matmul_tiles::device_bytes(const streamed_product& product) const {
-  const std::ptrdiff_t panel =
-      ((product.streams_a ? rows : 0) + (product.streams_b ? columns : 0)) * depth;
+  const auto buffers = static_cast<std::ptrdiff_t>(panel_buffers(product));
+  const std::ptrdiff_t a = product.streams_a ? (has_whole_a(product) ? 1 : buffers) * rows : 0;
+  const std::ptrdiff_t b = product.streams_b ? (has_whole_b(product) ? 1 : buffers) * columns : 0;
   const std::ptrdiff_t tile = product.streams_c ? rows * columns : 0;
-  return (static_cast<std::ptrdiff_t>(panel_buffers(product)) * panel +
-          static_cast<std::ptrdiff_t>(tile_buffers(product)) * tile) *
+  return ((a + b) * depth + static_cast<std::ptrdiff_t>(tile_buffers(product)) * tile) *
          product.element_bytes;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 namespace ferry::detail {
@@ -25,6 +26,12 @@ struct matmul_tiles {
   /// The tiles that hide the most copying, given any amount of memory.
   [[nodiscard]] static matmul_tiles ideal(const streamed_product& product);
 
+  /// Tiles for a kernel that is faster than the link: one operand is uploaded whole, and the other
+  /// and C pass in strips of at least `smallest_bytes`, so that both directions are busy at once.
+  /// Nothing if the product's shape would not gain from that.
+  [[nodiscard]] static std::optional<matmul_tiles> strips(const streamed_product& product,
+                                                          std::ptrdiff_t smallest_bytes);
+
   /// Halves them until they fit in `allowed` bytes, or until they are as small as they get.
   [[nodiscard]] matmul_tiles shrunk_to(std::ptrdiff_t allowed,
                                        const streamed_product& product) const;
@@ -32,6 +39,9 @@ struct matmul_tiles {
   // Two buffers of a kind let a copy overlap the compute; one serves if there is only one use.
   [[nodiscard]] std::size_t tile_buffers(const streamed_product& product) const;
   [[nodiscard]] std::size_t panel_buffers(const streamed_product& product) const;
+  // An operand that is a single panel needs only the first of those buffers.
+  [[nodiscard]] bool has_whole_a(const streamed_product& product) const;
+  [[nodiscard]] bool has_whole_b(const streamed_product& product) const;
   [[nodiscard]] std::ptrdiff_t device_bytes(const streamed_product& product) const;
 
   /// The depth of each panel of a tile. The first tile starts with shallow ones, so that the GPU

@@ -293,6 +293,19 @@ TEST_F(TensorMatmul, StreamsPanelsAndJudgesEachByItself) {
   EXPECT_LT(error_over_fp32(given, c), 1);
 }
 
+TEST_F(TensorMatmul, IsExactWhereEitherOperandPassesInStrips) {
+  detail::tuning limits = detail::active_tuning();
+  limits.smallest_chunk = kib;
+  const detail::scoped_tuning short_strips(limits);
+  for (const auto& [m, n] : {std::pair(141, 130), std::pair(130, 141)}) {
+    ASSERT_TRUE(detail::matmul_tiles::strips({m, n, 256, 4, true, true, true}, 4 * kib));
+    factors given(11, m, n, 256, [](auto& from) { return static_cast<float>(from() % 7) - 3; });
+    float_list c(factors::size(m, n), std::numeric_limits<float>::quiet_NaN());
+    matmul(given.left(), given.right(), view<float, 2>(c.data(), {m, n}), on_tensor_cores);
+    EXPECT_EQ(c, given.product({matmul_kernel::naive})) << m;
+  }
+}
+
 TEST_F(TensorMatmul, KeepsItsWorkspaceWithinTheLimit) {
   REQUIRE_SIMULATOR();
   factors given(9, 130, 3, 600);
@@ -368,6 +381,25 @@ TEST(TensorBlocks, FitTheirAllowanceAndAreWorthSplitting) {
     EXPECT_GE(block.depth, 256);
     EXPECT_LE(detail::workspace_bytes(block), std::min(allowed, detail::pool_retention));
   }
+}
+
+TEST(TensorStrips, CutTheLargerOperandOnTheHostAndHoldTheOtherOnce) {
+  const auto strips = [](const detail::streamed_product& product) {
+    const auto tiles = detail::matmul_tiles::strips(product, 16 * mib);
+    return tiles ? numbers{tiles->rows, tiles->columns, tiles->depth} : numbers{};
+  };
+  const detail::streamed_product square{8192, 8192, 8192, 4, true, true, true};
+  EXPECT_EQ(strips(square), (numbers{1024, 8192, 8192}));
+  EXPECT_EQ(strips({4096, 8192, 100, 4, true, true, true}), (numbers{4096, 1024, 100}));
+  EXPECT_EQ(strips({8192, 8192, 8192, 4, false, true, true}), (numbers{8192, 1024, 8192}));
+  // All of B, and two strips each of A and C.
+  EXPECT_EQ((detail::matmul_tiles{1024, 8192, 8192}.device_bytes(square)), 384 * mib);
+
+  EXPECT_EQ(strips({8192, 8192, 8192, 4, true, true, false}), numbers{});
+  EXPECT_EQ(strips({8192, 8192, 8192, 4, false, false, true}), numbers{});
+  EXPECT_EQ(strips({4096, 4096, 100'000, 4, true, true, true}), numbers{});
+  EXPECT_EQ(strips({32768, 32768, 32768, 4, true, true, true}), numbers{});
+  EXPECT_EQ(strips({1024, 1024, 1024, 4, true, true, true}), numbers{});
 }
 
 }  // namespace
