@@ -11,8 +11,10 @@ namespace {
 /// The scratch memory of a download: the packed values of one chunk, its tiles' headers, and for
 /// each slot a chunk's stored tiles and their offsets.
 struct download_layout {
+  // A third slot lets DMA go on while the caller pins memory for the next chunk. With a packer,
+  // the packed values take its room.
   explicit download_layout(const coded_chunks& parts)
-      : slots(std::min<std::size_t>(parts.chunks.size(), 2)) {
+      : slots(std::min<std::size_t>(parts.chunks.size(), parts.needs_packer ? 2 : 3)) {
     std::size_t values = 0;
     std::size_t tiles = 0;
     for (const coded_chunk& chunk : parts.chunks) {
