@@ -11,6 +11,8 @@
 #include <ferry/batch.hpp>
 #include <ferry/copy.hpp>
 
+#include <algorithm>
+
 namespace ferry {
 namespace detail {
 namespace {
@@ -70,6 +72,9 @@ transfer copy(const copy_description& copy, cudaStream_t stream, completion unti
   } else {
     execute(*plan, order, running->compressed.get());
   }
+  running->is_small = std::ranges::all_of(plan->steps, [&](const copy_step& step) {
+    return step.pieces.bytes(side::src) <= plan->options.limits.bytes_per_thread;
+  });
   running->end = order.finish();
   return running->end == nullptr ? transfer() : transfer(std::move(running));
 }

@@ -213,13 +213,20 @@ void feeder_job::run() noexcept {
 
 bool feeder_job::ends_within(std::chrono::milliseconds timeout) {
   std::unique_lock lock(directory_mutex());
-  return ended_ || has_ended_.wait_for(lock, timeout, [this] { return ended_; });
+  return ended_ || has_ended_.wait_for(lock, timeout, [this] { return ended_.load(); });
+}
+
+void feeder_job::poll_for_end(std::chrono::milliseconds timeout) const noexcept {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (!ended_ && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();
+  }
 }
 
 void feeder_job::abandon() noexcept {
   std::unique_lock lock(directory_mutex());
   feeder_->abandoned_below = std::max(feeder_->abandoned_below.load(), number_ + 1);
-  has_ended_.wait(lock, [this] { return ended_; });
+  has_ended_.wait(lock, [this] { return ended_.load(); });
 }
 
 void feeder_job::abandon_and_keep_memory() noexcept {

@@ -3,6 +3,7 @@
 #include "backend/context.hpp"
 #include "memory/staging_ring.hpp"
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <functional>
@@ -37,6 +38,9 @@ class feeder_job {
   /// Whether the job has ended, after which it holds nothing and touches nothing.
   [[nodiscard]] bool ends_within(std::chrono::milliseconds timeout);
 
+  /// Waits as `ends_within` does, but yields the CPU instead of sleeping.
+  void poll_for_end(std::chrono::milliseconds timeout) const noexcept;
+
   /// Says that the stream will do no more for this job, and so for none before it, and waits for
   /// its end. If the stream has failed, the counters alone would never show that.
   void abandon() noexcept;
@@ -66,7 +70,7 @@ class feeder_job {
   std::shared_ptr<staging_window> counter_memory_;
   work work_;
   std::exception_ptr failure_;
-  bool ended_ = false;
+  std::atomic<bool> ended_ = false;
   std::condition_variable has_ended_;
 };
 

@@ -229,17 +229,20 @@ TEST_F(Async, AStickyErrorEndsEveryCopyBehindIt) {
 }
 
 TEST_F(Async, AnInterruptedWaitLeavesTheCopyRunning) {
-  const bytes contents = random_bytes(3 * mib);
-  device_array<std::byte> gpu(contents.size());
-  gate stall(queue);
-  const transfer running = copy_async(contents, gpu, queue);
-  {
-    const detail::progress_hook interrupt([] { throw std::logic_error("Ctrl-C"); });
-    EXPECT_THROW(running.wait(), std::logic_error);
+  // The wait for a small copy polls before it sleeps.
+  for (const std::size_t size : {4 * kib, 3 * mib}) {
+    const bytes contents = random_bytes(size);
+    device_array<std::byte> gpu(contents.size());
+    gate stall(queue);
+    const transfer running = copy_async(contents, gpu, queue);
+    {
+      const detail::progress_hook interrupt([] { throw std::logic_error("Ctrl-C"); });
+      EXPECT_THROW(running.wait(), std::logic_error);
+    }
+    stall.open();
+    running.wait();
+    EXPECT_TRUE(same(peek(gpu.data(), gpu.size()), contents));
   }
-  stall.open();
-  running.wait();
-  EXPECT_TRUE(same(peek(gpu.data(), gpu.size()), contents));
 }
 
 TEST_F(Async, ThreadsMayShareAStream) {
