@@ -80,8 +80,10 @@ def _views_of_pair(
             "they must match, so slice one, or reshape it in its own library"
         )
     if arriving != written.dtype:
-        convertible = _core.can_convert(read.dtype, written.dtype)
-        advice = f"pass dtype='{written.dtype}' to convert" if convertible else "convert one"
+        # The CPU converts, so it must be able to read the source or write the destination.
+        on_cpu = read.device is None or (written.device is None and written.in_memory)
+        convertible = on_cpu and _core.can_convert(read.dtype, written.dtype)
+        advice = f"pass dtype='{written.dtype}' to convert" if convertible else "convert one first"
         raise TypeError(
             f"ferry.copy: src{path} gives dtype {arriving} and dst{path} has "
             f"{written.dtype}; {advice}"
