@@ -181,14 +181,10 @@ void measure_add_from_host(bench_run& run, std::size_t bytes) {
       run.measure({"add", "both", 3 * bytes}, cases, run.repeat(3, 2)), "serial");
 }
 
-/// One of ferry's kernels, and its rate on the GPU's own memory.
-struct kernel_rate {
-  std::string name;
-  matmul_kernel kernel;
-  double on_gpu = 0;
-};
+constexpr std::array<std::pair<const char*, matmul_kernel>, 2> matmul_kernels{
+    {{"ferry", matmul_kernel::tuned}, {"tensor", matmul_kernel::tensor}}};
 
-std::array<kernel_rate, 2> measure_matmul(bench_run& run, std::size_t side) {
+void measure_matmul(bench_run& run, std::size_t side) {
   matrices product(side, side, side, true);
   const float_product host = product.on_host();
   const float_product gpu = product.on_gpu();
@@ -207,24 +203,17 @@ std::array<kernel_rate, 2> measure_matmul(bench_run& run, std::size_t side) {
   for (bench_case& each : cases) {
     each.skipped = cublas::skipped();
   }
-  std::array<kernel_rate, 2> kernels{
-      {{"ferry", matmul_kernel::tuned}, {"tensor", matmul_kernel::tensor}}};
-  for (const kernel_rate& each : kernels) {
-    cases.push_back(product.by_ferry(each.name, false, {each.kernel}));
-    cases.push_back(product.by_ferry(each.name + ", all on the GPU", true, {each.kernel}));
+  for (const auto& [name, kernel] : matmul_kernels) {
+    cases.push_back(product.by_ferry(name, false, {kernel}));
+    cases.push_back(product.by_ferry(fmt::format("{}, all on the GPU", name), true, {kernel}));
   }
-  const std::vector<result> results =
-      run.measure(product.work("matmul", "both"), cases, run.repeat(3, 2));
-  print_results(fmt::format("Multiplying floats from and to pageable memory, {}", side), results,
-                "serial");
-  for (kernel_rate& each : kernels) {
-    each.on_gpu =
-        std::ranges::find(results, each.name + ", all on the GPU", &result::name)->figure();
-  }
-  return kernels;
+  print_results(fmt::format("Multiplying floats from and to pageable memory, {}", side),
+                run.measure(product.work("matmul", "both"), cases, run.repeat(3, 2)), "serial");
 }
 
-void measure_huge_matmul(bench_run& run, std::span<const kernel_rate> kernels) {
+/// The peer is the same product with its operands on the GPU. A smaller one would not do, since
+/// the tensor cores cannot sustain the rate that they reach for a few milliseconds.
+void measure_huge_matmul(bench_run& run) {
   constexpr std::size_t side = 32768;
   constexpr std::size_t limit = 4 * gib;
   if (side * side * sizeof(float) > largest_buffer()) {
@@ -233,14 +222,23 @@ void measure_huge_matmul(bench_run& run, std::span<const kernel_rate> kernels) {
                   run.measure({"held matmul 32768", "both"}, {&left_out, 1}, 1), "ferry");
     return;
   }
-  matrices product(side, side, side, false);
-  text_table rows{{"", "TFLOP/s", "x all on the GPU, above"}};
-  for (const kernel_rate& each : kernels) {
-    const bench_case ours = product.by_ferry(each.name, false, {each.kernel, limit});
-    const result outcome =
-        run.measure(product.work("held matmul", "both"), {&ours, 1}, run.repeat(1, 1)).front();
-    rows.push_back(
-        {each.name, format_result(outcome), fmt::format("{:.2f}", outcome.figure() / each.on_gpu)});
+  const bool fits_on_gpu =
+      3 * side * side * sizeof(float) + limit < detail::active_backend().free_device_bytes();
+  matrices product(side, side, side, fits_on_gpu);
+  text_table rows{{"", "TFLOP/s", "all on the GPU", "x all on the GPU"}};
+  for (const auto& [name, kernel] : matmul_kernels) {
+    std::array cases{product.by_ferry(name, false, {kernel, limit}),
+                     product.by_ferry(fmt::format("{}, all on the GPU", name), true, {kernel})};
+    cases.back().skipped = fits_on_gpu ? "" : "needs 16 GiB of device memory";
+    const std::vector<result> results =
+        run.measure(product.work("held matmul", "both"), cases,
+                    run.repeat(kernel == matmul_kernel::tensor ? 3 : 1, 1));
+    const result& held = results.front();
+    const result& resident = results.back();
+    rows.push_back({name, format_result(held), format_result(resident),
+                    held.verified && resident.verified
+                        ? fmt::format("{:.2f}", held.figure() / resident.figure())
+                        : "-"});
   }
   print_table(
       fmt::format("Multiplying floats from and to pageable memory, {}, in {} of device memory",
@@ -254,9 +252,9 @@ void measure_overlap(bench_run& run) {
   const std::size_t bytes = detail::round_up(run.size(gib, 64 * mib), sizeof(word));
   measure_pipeline(run, bytes);
   measure_add_from_host(run, bytes);
-  const auto kernels = measure_matmul(run, side_of_square(run.size(256 * mib, mib)));
+  measure_matmul(run, side_of_square(run.size(256 * mib, mib)));
   if (!run.options().size && !on_host_backend()) {
-    measure_huge_matmul(run, kernels);
+    measure_huge_matmul(run);
   }
 }
 
