@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -54,10 +55,8 @@ class Training:
         torch.cuda.synchronize()
 
     def seconds_per_step(self, steps: int = 20) -> float:
-        began = time.perf_counter()
-        for _ in range(steps):
-            self.step()
-        return (time.perf_counter() - began) / steps
+        """A median, since one pause here would be multiplied by all the steps during a save."""
+        return statistics.median(timeit.repeat(self.step, number=1, repeat=steps))
 
     def state(self) -> State:
         return {"model": self._model.state_dict(), "optimizer": self._optimizer.state_dict()}

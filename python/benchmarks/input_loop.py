@@ -61,18 +61,19 @@ def measure(title: str, model: Any, samples: Samples, batch_size: int, workers: 
         "ferry.Prefetcher": lambda _: epoch(prefetcher),
     }
     cases = {name: Case(way, lambda _, seen: seen == label_sum) for name, way in ways.items()}
-    race(title, len(samples) * samples[0][0].nbytes, cases, 5)
+    race(title, len(samples) * samples[0][0].nbytes, cases, 3)
 
 
 def main() -> None:
     start()
     torch.manual_seed(0)
-    images = Samples(60 * 128, (3, 224, 224))
-    measure("ResNet-50, 60 steps with 8 workers", torchvision.models.resnet50(), images, 128, 8)
     layers = torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)
     for workers in 0, 2:
         title = f"400 tiny steps with {workers} workers"
         measure(title, torch.nn.Sequential(*layers), Samples(400 * 32, (64,)), 32, workers)
+    images = Samples(40 * 128, (3, 224, 224))
+    model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
+    measure("ResNet-50, 40 steps with 8 workers", model, images, 128, 8)
 
 
 if __name__ == "__main__":
