@@ -34,8 +34,8 @@ matmul_tiles matmul_tiles::ideal(const streamed_product& product) {
 
 std::optional<matmul_tiles> matmul_tiles::strips(const streamed_product& product,
                                                  std::ptrdiff_t smallest_bytes) {
-  // Past this side the product takes about as long as the uploads, so the GPU should not idle while
-  // a whole operand arrives.
+  // If the side of C that is not cut is longer, computing takes as long as uploading, and waiting
+  // for a whole operand would waste the GPU's time.
   constexpr std::ptrdiff_t longest_whole_side = 12288;
   constexpr std::ptrdiff_t longest_strip = 16384;
   constexpr std::ptrdiff_t usual_count = 8;

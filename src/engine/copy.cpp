@@ -40,6 +40,13 @@ bool try_short_cut(const void* src, void* dst, std::size_t bytes, cudaStream_t s
   return true;
 }
 
+bool needs_one_thread(const copy_plan& plan) {
+  return std::ranges::all_of(plan.steps, [&](const copy_step& step) {
+    return std::max(step.pieces.bytes(side::src), step.pieces.bytes(side::dst)) <=
+           plan.options.limits.bytes_per_thread;
+  });
+}
+
 }  // namespace
 
 copy_plan plan_copy(const copy_description& copy, const stream_order& order) {
@@ -72,9 +79,7 @@ transfer copy(const copy_description& copy, cudaStream_t stream, completion unti
   } else {
     execute(*plan, order, running->compressed.get());
   }
-  running->is_small = std::ranges::all_of(plan->steps, [&](const copy_step& step) {
-    return step.pieces.bytes(side::src) <= plan->options.limits.bytes_per_thread;
-  });
+  running->has_small_jobs = !running->jobs.empty() && needs_one_thread(*plan);
   running->end = order.finish();
   return running->end == nullptr ? transfer() : transfer(std::move(running));
 }

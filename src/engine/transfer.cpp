@@ -33,7 +33,7 @@ void transfer_state::wait() const {
   // CUDA's own wait would spin on a CPU that the workers may need, and would not notice Ctrl-C.
   // The stream is still asked now and then, since the jobs of one that has failed never end.
   constexpr std::chrono::milliseconds between_checks{10};
-  if (is_small && !jobs.empty()) {
+  if (has_small_jobs) {
     // Waking from a sleep, with cold caches, would cost several times what the copy does.
     jobs.back()->poll_for_end(between_checks);
   }

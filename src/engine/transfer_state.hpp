@@ -25,8 +25,8 @@ class transfer_state {
   /// Behind all the copy's work on the stream, which includes waiting for the jobs' work.
   std::unique_ptr<owned_event> end;
   std::vector<std::shared_ptr<feeder_job>> jobs;
-  /// Whether the jobs are so small that they wake no workers.
-  bool is_small = false;
+  /// Whether there are jobs, and all are so small that they wake no workers.
+  bool has_small_jobs = false;
   /// Null if the copy has no compressed array.
   std::unique_ptr<compressed_access> compressed;
 

@@ -211,7 +211,7 @@ void measure_matmul(bench_run& run, std::size_t side) {
                 run.measure(product.work("matmul", "both"), cases, run.repeat(3, 2)), "serial");
 }
 
-/// The peer is the same product with its operands on the GPU. A smaller one would not do, since
+/// The baseline is the same product with its operands on the GPU. A smaller one would not do, since
 /// the tensor cores cannot sustain the rate that they reach for a few milliseconds.
 void measure_huge_matmul(bench_run& run) {
   constexpr std::size_t side = 32768;

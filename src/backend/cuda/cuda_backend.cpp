@@ -478,7 +478,8 @@ class cuda_backend final : public backend {
     /// ferry's own, so that its retention and `trim` leave the program's default pool alone.
     cudaMemPool_t pool = nullptr;
     std::uint64_t pool_context = 0;
-    /// Without it, a thread could set a release threshold that another's release has outdated.
+    /// Makes reading the pool's use and setting its release threshold one step, so that a stale
+    /// value cannot overwrite a newer one.
     std::mutex threshold_mutex;
     std::atomic<std::uint64_t> last_context = 0;
     callback_thread callbacks;
