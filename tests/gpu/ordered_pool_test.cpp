@@ -4,6 +4,9 @@
 
 #include "support/support.hpp"
 
+#include <ferry/array.hpp>
+#include <ferry/pool.hpp>
+
 #include <optional>
 
 namespace {
