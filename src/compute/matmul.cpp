@@ -15,7 +15,6 @@
 
 #include <algorithm>
 #include <array>
-#include <deque>
 #include <limits>
 
 namespace ferry::detail {
@@ -94,19 +93,17 @@ class streamed_matmul {
         product_(product),
         tiles_(tiles),
         multiply_(multiply),
-        panel_slots_(tiles.panel_buffers(product)),
+        a_buffers_(tiles.a_buffers(product)),
+        b_buffers_(tiles.b_buffers(product)),
         tile_slots_(tiles.tile_buffers(product)) {
     const auto buffer = [&](bool streamed, std::ptrdiff_t elements) {
       return streamed ? streams_.buffer(elements * product.element_bytes) : nullptr;
     };
-    for (panel_slot& each : panel_slots_) {
-      const bool is_first = &each == &panel_slots_.front();
-      if (is_first || !tiles.has_whole_a(product)) {
-        each.a.data = buffer(product.streams_a, tiles.rows * tiles.depth);
-      }
-      if (is_first || !tiles.has_whole_b(product)) {
-        each.b.data = buffer(product.streams_b, tiles.depth * tiles.columns);
-      }
+    for (panel_buffer& each : a_buffers_) {
+      each.data = buffer(product.streams_a, tiles.rows * tiles.depth);
+    }
+    for (panel_buffer& each : b_buffers_) {
+      each.data = buffer(product.streams_b, tiles.depth * tiles.columns);
     }
     for (tile_slot& each : tile_slots_) {
       each.data = buffer(product.streams_c, tiles.rows * tiles.columns);
@@ -132,11 +129,6 @@ class streamed_matmul {
     std::byte* data = nullptr;
     /// A small operand is the same panel for every tile, and is uploaded only once.
     std::optional<owned_layout> holds;
-  };
-  struct panel_slot {
-    panel_buffer a;
-    panel_buffer b;
-    owned_event computed;
   };
   struct tile_slot {
     std::byte* data = nullptr;
@@ -165,18 +157,19 @@ class streamed_matmul {
     index_range inner{0, 0};
     for (const std::ptrdiff_t depth : tiles_.panels(product_, tiles_done_++ == 0)) {
       inner = {inner.first + inner.count, depth};
-      panel_slot& slot = panel_slots_[panels_done_++ % panel_slots_.size()];
-      panel_buffer& a = (tiles_.has_whole_a(product_) ? panel_slots_.front() : slot).a;
-      panel_buffer& b = (tiles_.has_whole_b(product_) ? panel_slots_.front() : slot).b;
-      const owned_layout left = on_device(block_of(a_, rows, inner), a, slot.computed);
-      const owned_layout right = on_device(block_of(b_, inner, columns), b, slot.computed);
+      const std::size_t panel = panels_done_++;
+      const owned_event& computed = computed_.at(panel % computed_.size());
+      const owned_layout left =
+          on_device(block_of(a_, rows, inner), a_buffers_[panel % a_buffers_.size()], computed);
+      const owned_layout right =
+          on_device(block_of(b_, inner, columns), b_buffers_[panel % b_buffers_.size()], computed);
       streams_.wait_for_downloads(held.download);
       if (held.data != nullptr && inner.first + depth == product_.k) {
         held.download = finish_in_strips(left, right, sums, target, inner.first > 0);
       } else {
         multiply_(left, right, sums, inner.first > 0, streams_.after_uploads());
       }
-      streams_.after_compute(slot.computed);
+      streams_.after_compute(computed);
     }
   }
 
@@ -209,7 +202,10 @@ class streamed_matmul {
   streamed_product product_;
   matmul_tiles tiles_;
   multiplier multiply_;
-  std::deque<panel_slot> panel_slots_;
+  std::vector<panel_buffer> a_buffers_;
+  std::vector<panel_buffer> b_buffers_;
+  /// The ends of the last two panels' products. An upload waits for the one that read its buffer.
+  std::array<owned_event, 2> computed_;
   std::vector<tile_slot> tile_slots_;
   std::size_t panels_done_ = 0;
   std::size_t tiles_done_ = 0;

@@ -78,25 +78,21 @@ std::size_t matmul_tiles::tile_buffers(const streamed_product& product) const {
   return rows < product.m || columns < product.n ? 2 : 1;
 }
 
-std::size_t matmul_tiles::panel_buffers(const streamed_product& product) const {
-  return depth < product.k ? 2 : tile_buffers(product);
+std::size_t matmul_tiles::a_buffers(const streamed_product& product) const {
+  return rows < product.m || depth < product.k ? 2 : 1;
 }
 
-bool matmul_tiles::has_whole_a(const streamed_product& product) const {
-  return rows == product.m && depth == product.k;
-}
-
-bool matmul_tiles::has_whole_b(const streamed_product& product) const {
-  return columns == product.n && depth == product.k;
+std::size_t matmul_tiles::b_buffers(const streamed_product& product) const {
+  return depth < product.k || columns < product.n ? 2 : 1;
 }
 
 std::ptrdiff_t matmul_tiles::device_bytes(const streamed_product& product) const {
-  const auto buffers = static_cast<std::ptrdiff_t>(panel_buffers(product));
-  const std::ptrdiff_t a = product.streams_a ? (has_whole_a(product) ? 1 : buffers) * rows : 0;
-  const std::ptrdiff_t b = product.streams_b ? (has_whole_b(product) ? 1 : buffers) * columns : 0;
-  const std::ptrdiff_t tile = product.streams_c ? rows * columns : 0;
-  return ((a + b) * depth + static_cast<std::ptrdiff_t>(tile_buffers(product)) * tile) *
-         product.element_bytes;
+  const auto bytes = [&](bool streamed, std::size_t buffers, std::ptrdiff_t elements) {
+    return streamed ? static_cast<std::ptrdiff_t>(buffers) * elements * product.element_bytes : 0;
+  };
+  return bytes(product.streams_a, a_buffers(product), rows * depth) +
+         bytes(product.streams_b, b_buffers(product), depth * columns) +
+         bytes(product.streams_c, tile_buffers(product), rows * columns);
 }
 
 std::vector<std::ptrdiff_t> matmul_tiles::panels(const streamed_product& product,

@@ -36,12 +36,11 @@ struct matmul_tiles {
   [[nodiscard]] matmul_tiles shrunk_to(std::ptrdiff_t allowed,
                                        const streamed_product& product) const;
 
-  // Two buffers of a kind let a copy overlap the compute; one serves if there is only one use.
+  // Two buffers of a kind let a copy overlap the compute; one is enough where the whole matrix
+  // is a single tile or panel.
   [[nodiscard]] std::size_t tile_buffers(const streamed_product& product) const;
-  [[nodiscard]] std::size_t panel_buffers(const streamed_product& product) const;
-  // An operand that is a single panel needs only the first of those buffers.
-  [[nodiscard]] bool has_whole_a(const streamed_product& product) const;
-  [[nodiscard]] bool has_whole_b(const streamed_product& product) const;
+  [[nodiscard]] std::size_t a_buffers(const streamed_product& product) const;
+  [[nodiscard]] std::size_t b_buffers(const streamed_product& product) const;
   [[nodiscard]] std::ptrdiff_t device_bytes(const streamed_product& product) const;
 
   /// The depth of each panel of a tile. The first tile starts with shallow ones, so that the GPU
