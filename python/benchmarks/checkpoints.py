@@ -55,7 +55,7 @@ class Training:
         torch.cuda.synchronize()
 
     def seconds_per_step(self, steps: int = 20) -> float:
-        """A median, since one pause here would be multiplied by all the steps during a save."""
+        """A median, since the error of a mean would count once for each step during a save."""
         return statistics.median(timeit.repeat(self.step, number=1, repeat=steps))
 
     def state(self) -> State:

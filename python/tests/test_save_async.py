@@ -236,7 +236,7 @@ def test_the_snapshot_follows_the_current_stream(cuda_torch, path, disk):
         w = torch.zeros(2**24, device="cuda")
         torch.cuda._sleep(10**8)
         w.fill_(7)
-        # The number makes this a state. In a flat dict of arrays, each name has its own copy.
+        # Without `epoch` this would be a flat dict of arrays, which is saved with no sharing.
         state = {"w": w, "half": w[::2], "step": torch.tensor(1.0), "epoch": 3}
         saving = ferry.save_async(path, state)
         w.fill_(8)

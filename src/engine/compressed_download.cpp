@@ -11,8 +11,8 @@ namespace {
 /// The scratch memory of a download: the packed values of one chunk, its tiles' headers, and for
 /// each slot a chunk's stored tiles and their offsets.
 struct download_layout {
-  // A third slot lets DMA go on while the caller pins memory for the next chunk. A packer needs a
-  // chunk of scratch memory too, so it gets only two.
+  // A third slot lets DMA go on while the caller pins memory for the next chunk. Packing takes a
+  // chunk of scratch memory too, so a download that packs has only two slots.
   explicit download_layout(const coded_chunks& parts)
       : slots(std::min<std::size_t>(parts.chunks.size(), parts.needs_packer ? 2 : 3)) {
     std::size_t values = 0;

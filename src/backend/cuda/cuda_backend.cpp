@@ -134,7 +134,7 @@ class cuda_backend final : public backend {
   void release_ordered(void* data, cudaStream_t stream) override {
     const relaxed_capture relaxed;
     require(cudaFreeAsync(data, stream), "cudaFreeAsync");
-    // The block is released whatever happens next, so the caller must not be told to try again.
+    // Callers retry a release that throws, which from here on would free the block twice.
     ignore_errors([this] {
       const int device = current_device();
       if (cudaMemPool_t pool = pool_of(device, false)) {
