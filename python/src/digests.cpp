@@ -16,8 +16,10 @@
 namespace ferry::python {
 namespace {
 
+/// On a GPU, `results` must be pinned, and `scratch` be as much GPU memory.
 void hash(const std::vector<std::pair<std::uintptr_t, std::size_t>>& addresses_and_sizes,
-          std::uintptr_t results, std::optional<int> device, std::uintptr_t stream) {
+          std::uintptr_t results, std::uintptr_t scratch, std::optional<int> device,
+          std::uintptr_t stream) {
   std::vector<std::span<const std::byte>> ranges;
   ranges.reserve(addresses_and_sizes.size());
   for (const auto& [address, size] : addresses_and_sizes) {
@@ -29,8 +31,14 @@ void hash(const std::vector<std::pair<std::uintptr_t, std::size_t>>& addresses_a
       std::ranges::transform(ranges, sums, detail::digest_of);
       return;
     }
-    const detail::device_scope scope(*device, detail::active_backend());
-    detail::active_backend().codec().hash(ranges, sums, stream_at(stream));
+    detail::backend& gpu = detail::active_backend();
+    const detail::device_scope scope(*device, gpu);
+    gpu.codec().hash(ranges, std::bit_cast<detail::digest*>(scratch), stream_at(stream));
+    // A DMA could have to queue behind large downloads, and would hold up the stream meanwhile.
+    const detail::piece down{std::bit_cast<const std::byte*>(scratch),
+                             static_cast<std::byte*>(gpu.locate(sums).device_address),
+                             static_cast<std::ptrdiff_t>(ranges.size() * sizeof(detail::digest))};
+    gpu.copy_segments({&down, 1}, stream_at(stream));
   });
 }
 
@@ -38,7 +46,7 @@ void hash(const std::vector<std::pair<std::uintptr_t, std::size_t>>& addresses_a
 
 void bind_digests(nanobind::module_& core) {
   using namespace nb::literals;
-  core.def("hash", hash, "ranges"_a, "results"_a, "device"_a.none(), "stream"_a);
+  core.def("hash", hash, "ranges"_a, "results"_a, "scratch"_a, "device"_a.none(), "stream"_a);
 }
 
 }  // namespace ferry::python

@@ -239,6 +239,8 @@ void bind_devices(nb::module_& core) {
                detail::active_backend().wait(stream_at(stream), self.event->get());
              });
            })
+      .def("done",
+           [](const mark& self) { return detail::active_backend().done(self.event->get()); })
       .def("wait", [](const mark& self) {
         without_gil([&] { detail::active_backend().synchronize(self.event->get()); });
       });

@@ -1,10 +1,11 @@
+import ctypes
+import math
 import threading
 import weakref
 
 import pytest
 from support import require
 
-import ferry
 from ferry import _core
 
 
@@ -53,15 +54,14 @@ def numba_cuda():
 class LateUpload:
     """Writes its destinations only when it is waited for, so that a missing wait shows."""
 
-    def __init__(self, sources, tensors):
-        self.pair = sources, tensors
-        for tensor in tensors:
-            tensor.fill_(99)
+    def __init__(self, pairs):
+        self.pairs = pairs
+        for _, view in pairs:
+            ctypes.memset(view.address, 99, math.prod(view.shape) * view.itemsize)
 
     def wait(self):
-        if self.pair:
-            ferry.copy(*self.pair)
-        self.pair = None
+        _core.Call(1, None, False).copy(self.pairs)
+        self.pairs = []
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -70,12 +70,12 @@ def device(request, monkeypatch):
     if request.param == "cuda":
         return request.getfixturevalue("cuda_torch").device("cuda", 0)
     torch = require("torch")
-    copy_async = ferry.copy_async
+    start_copy = require("ferry.torch._devices")._start_copy
 
-    def copy_late(src, dst, stream):
-        return LateUpload(src, dst) if isinstance(src, list) else copy_async(src, dst)
+    def copy_late(pairs, *args, is_upload):
+        return LateUpload(pairs) if is_upload else start_copy(pairs, *args, is_upload=False)
 
-    monkeypatch.setattr(ferry, "copy_async", copy_late)
+    monkeypatch.setattr("ferry.torch._devices._start_copy", copy_late)
     monkeypatch.setattr("ferry.torch._devices.is_on_gpu", lambda tensor: tensor.ndim > 0)
     return torch.device("cpu")
 
@@ -95,7 +95,7 @@ def loaded(monkeypatch, other_thread):
     """Counts the bytes that ferry.torch streams, and the most that it has had on the GPU."""
     store, streaming = require("ferry.torch._store"), require("ferry.torch._streaming")
     devices, acquire = require("ferry.torch._devices"), streaming.Streamer.acquire
-    start_upload, start_download = store.start_upload, devices.start_download
+    start_upload, download = store.start_upload, devices.Download
     compress, synchronize = devices.compress, devices.synchronize
     storages = weakref.WeakKeyDictionary()
 
@@ -117,10 +117,10 @@ def loaded(monkeypatch, other_thread):
         counts.uploaded += sum(each.nbytes for each in entries)
         note(entries[0]._arrival[0]._tensors if entries else [])
 
-    def counted_download(flat, after):
-        counts.downloaded += flat.nbytes
-        note([flat])
-        return start_download(flat, after)
+    def counted_download(flats, after):
+        counts.downloaded += sum(each.nbytes for each in flats)
+        note(flats)
+        return download(flats, after)
 
     def counted_compress(flats, gpu=None):
         counts.downloaded += sum(each.nbytes for each in flats)
@@ -136,7 +136,7 @@ def loaded(monkeypatch, other_thread):
 
     monkeypatch.setattr(devices, "synchronize", counted_synchronize)
     monkeypatch.setattr(store, "start_upload", counted_upload)
-    monkeypatch.setattr(devices, "start_download", counted_download)
+    monkeypatch.setattr(devices, "Download", counted_download)
     monkeypatch.setattr(devices, "compress", counted_compress)
     monkeypatch.setattr(streaming.Streamer, "acquire", counted_acquire)
     return counts

@@ -1,29 +1,31 @@
 import collections
 import contextlib
+import math
 
 import pytest
 from models import Network, nn, peak_gpu_bytes, seeded, tokens, torch
 from support import assert_same_state, baseline_stats, run_python
 
 import ferry.torch
-from ferry.torch import _activations
+from ferry.torch import _activations, _devices
 
 ACTIVATION_BYTES = 2 * 9 * 64 * 4
 
 
 @pytest.fixture
-def copies(monkeypatch):
+def copies(device, monkeypatch):
     """Scales the limits to these tests' tensors, and logs each copy's direction and bytes."""
     monkeypatch.setattr(_activations, "_SMALLEST_BYTES", 1024)
     monkeypatch.setattr(_activations, "_IN_FLIGHT_BYTES", 4 * ACTIVATION_BYTES)
     log = []
-    copy_async = ferry.copy_async
+    start_copy = _devices._start_copy
 
-    def logged(src, dst, stream):
-        log.append(("up", src[0].nbytes) if isinstance(src, list) else ("down", src.nbytes))
-        return copy_async(src, dst, stream=stream)
+    def logged(pairs, *args, is_upload):
+        [(view, _)] = pairs
+        log.append(("up" if is_upload else "down", math.prod(view.shape) * view.itemsize))
+        return start_copy(pairs, *args, is_upload=is_upload)
 
-    monkeypatch.setattr(ferry, "copy_async", logged)
+    monkeypatch.setattr(_devices, "_start_copy", logged)
     return log
 
 

@@ -94,7 +94,7 @@ def test_operators_and_tensors_without_memory():
     made = _compat.without_memory(Quantised, torch.ones(2, 3).T, torch.device("cpu"))
     assert (type(made), made.stride()) == (Quantised, (1, 3))
     seen = []
-    torch.func.grad(lambda x: seen.extend([x, _compat.outside_transforms(torch.ones)(1)]) or x)(
+    torch.func.grad(lambda x: seen.extend([x, _compat.on_bare_tensors(torch.ones)(1)]) or x)(
         torch.ones(())
     )
     assert list(map(_compat.is_transformed, seen)) == [True, False]

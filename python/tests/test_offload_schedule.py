@@ -110,6 +110,12 @@ def test_groups_stay_compressed_only_where_that_saves_an_upload(budget, resident
     assert (len(plan.resident), len(plan.compressed)) == (resident, compressed)
 
 
+def test_a_large_head_stays_unless_that_leaves_too_little_room():
+    sizes = [10] * 24 + [25]
+    assert plan_for(sizes, 105) == ({24}, set(), 50, 30)
+    assert 24 not in plan_for(sizes, 60).resident
+
+
 def test_tables_get_what_the_other_groups_leave():
     sizes, tables = [1, 30] * 8, range(1, 16, 2)
     assert plan_for(sizes, 110, tables=tables).resident == set(range(0, 16, 2))

@@ -1,12 +1,13 @@
 """Trains an offloaded model beside a resident one, and requires the same bits."""
 
 import gc
+import pathlib
 import weakref
 
 import pytest
 from gradients import assert_same_weights, gradients_of, loss_of, needs_training
 from models import Block, Network, nbytes, nn, quantise, seeded, tokens, torch
-from support import assert_same_state
+from support import assert_same_state, torchrun
 from torch.utils.checkpoint import checkpoint
 
 import ferry.torch
@@ -254,7 +255,7 @@ def test_a_backward_pass_inside_a_block(device):
 
 def test_quantised_weights_and_offloaded_activations(device, monkeypatch):
     monkeypatch.setattr("ferry.torch._activations._SMALLEST_BYTES", 1024)
-    model, resident, _ = pair(lambda: quantise(Network()), device)
+    model, resident, _ = pair(lambda: quantise(Network().to(device)), device)
     with ferry.torch.offload_activations():
         loss = loss_of(model, device)
     assert all(is_absent(block.up.weight) for block in model.blocks)
@@ -289,3 +290,7 @@ def test_too_little_host_memory_for_the_gradients(device, monkeypatch):
     monkeypatch.setattr("ferry.torch._host_memory.available_bytes", lambda: 1024)
     with pytest.raises(MemoryError, match=r"backward pass.*1 KiB"):
         loss_of(model, device).backward()
+
+
+def test_two_ranks_under_distributed_data_parallel():
+    assert torchrun(2, pathlib.Path(__file__).with_name("ddp_job.py")).count("all agree") == 2

@@ -219,6 +219,8 @@ def test_a_later_sleep_sends_only_what_has_changed(device, monkeypatch):
 
 
 def test_a_model_that_is_dropped_asleep_frees_its_host_memory(device):
+    # An earlier test's model may take a second collection to go.
+    gc.collect()
     before = baseline_stats().pinned_in_use
     run = Training(device)
     run.model.register_buffer("mask", torch.ones(64, 64, device=device).tril()[1:])

@@ -67,11 +67,13 @@ def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
 
 def mark_absent(tensor: torch.Tensor, owner: Owner) -> None:
     vars(tensor)[_OWNER] = owner
-    tensor.__class__ = _absent_class(own_class(tensor))
+    if not isinstance(tensor, _Absent):
+        tensor.__class__ = _absent_class(own_class(tensor))
 
 
 def mark_present(tensor: torch.Tensor) -> None:
-    tensor.__class__ = own_class(tensor)
+    if isinstance(tensor, _Absent):
+        tensor.__class__ = type(tensor).__bases__[0]
     vars(tensor).pop(_OWNER, None)
 
 

@@ -14,7 +14,6 @@ from typing import Final, NamedTuple
 
 import torch
 
-import ferry
 from ferry import _core
 from ferry.torch import _compat, _devices, _schedule, _spans, _store
 from ferry.torch._saved_weights import Saved
@@ -69,9 +68,8 @@ def _is_unshared(entry: Entry) -> bool:
 
 
 class _Download(NamedTuple):
-    transfer: ferry.Transfer
+    transfer: _devices.Download
     entry: "weakref.ref[Entry]"
-    array: ferry.CompressedArray
     nbytes: int
 
 
@@ -120,8 +118,7 @@ class _SavedTensors:
         self._entries[entry] = entry.nbytes
         _core.raise_pinned_cache_bound(self._parked_bytes)
         entry.is_present = False
-        array, transfer = entry.start_download()
-        self._downloads.append(_Download(transfer, weakref.ref(entry), array, entry.nbytes))
+        self._downloads.append(_Download(entry.start_download(), weakref.ref(entry), entry.nbytes))
         # The newest is never waited for, so that the GPU has work during the wait.
         while len(self._downloads) > 1:
             in_flight = sum(each.nbytes for each in self._downloads)
@@ -130,8 +127,8 @@ class _SavedTensors:
             self._finish_download(set())
 
     def _finish_download(self, wanted: set[Entry]) -> None:
-        transfer, reference, array, _ = self._downloads.popleft()
-        transfer.wait()
+        transfer, reference, _ = self._downloads.popleft()
+        array = transfer.take(0)
         entry = reference()
         # The backward pass may have used the entry meanwhile, and so may have written it.
         if entry is not None and entry.host is not None and entry.host.array is array:

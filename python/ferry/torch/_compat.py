@@ -1,5 +1,6 @@
 """All of PyTorch's private names that this package uses. `test_compat.py` checks each of them."""
 
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -25,6 +26,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 IncompatibleKeys: Final = torch.nn.modules.module._IncompatibleKeys
 without_subclasses: Final = _C.DisableTorchFunctionSubclass
+outside_inference_mode: Final = functools.partial(_C._InferenceMode, False)
 # Whether `torch.func` has wrapped a tensor, as vmap does. Such a tensor has no storage.
 is_transformed: Final = _C._functorch.is_functorch_wrapped_tensor
 
@@ -67,9 +69,8 @@ def cpp_references(tensor: torch.Tensor) -> int:
     return int(tensor._use_count()) - 1
 
 
-def revive(tensor: torch.Tensor) -> None:
-    """Makes a tensor from a weak reference safe to use, if only C++ was holding it."""
-    tensor._fix_weakref()
+# Makes a tensor from a weak reference safe to use, if only C++ was holding it.
+revive: Final = torch.Tensor._fix_weakref
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -101,11 +102,16 @@ def writes_argument(operator: Any) -> bool:
 def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Gives `tensor` the memory, strides and device of `value`, which is no inference tensor."""
     with without_subclasses(), without_interception():
-        if tensor.is_inference() or tensor.is_meta != value.is_meta:
-            # Assigning would leave it without a count of its writes, or be refused.
-            _become(tensor, value)
-        else:
-            tensor.data = value
+        assign_data(tensor, value)
+
+
+def assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """As `set_data`, for a caller that has entered its two contexts once for many tensors."""
+    if tensor.is_inference() or tensor.is_meta != value.is_meta:
+        # Assigning would leave it without a count of its writes, or be refused.
+        _become(tensor, value)
+    else:
+        tensor.data = value
 
 
 def drop_base(tensor: torch.Tensor) -> None:
@@ -118,6 +124,33 @@ def drop_base(tensor: torch.Tensor) -> None:
 def _become(tensor: torch.Tensor, value: torch.Tensor) -> None:
     with torch.inference_mode(False):
         _C._swap_tensor_impl(tensor, value.data.requires_grad_(tensor.requires_grad))
+
+
+def current_stream(device: int) -> Any:
+    """As `torch.cuda.current_stream`, which takes ten times as long to make a new object."""
+    return _stream_object(*_C._cuda_getCurrentStream(device))
+
+
+@functools.lru_cache(maxsize=256)
+def _stream_object(number: int, device: int, kind: int) -> Any:
+    return torch.cuda.Stream(stream_id=number, device_index=device, device_type=kind)
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """As `torch.cuda.stream`, in a fifth of the time."""
+    if stream is None:
+        yield
+        return
+    before, device = current_stream(stream.device_index), _C._cuda_getDevice()
+    try:
+        torch.cuda.set_stream(stream)
+        yield
+    finally:
+        torch.cuda.set_stream(before)
+        # Setting a stream also sets its device.
+        if device != stream.device_index:
+            torch.cuda.set_device(device)
 
 
 HAS_POOLS_FOR_ONE_THREAD: Final = hasattr(_C, "_cuda_beginAllocateCurrentThreadToPool")
@@ -181,15 +214,15 @@ def wait_for_collective(result: Any) -> None:
     torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 
-def outside_transforms(function: _Function) -> _Function:
-    """Keeps `torch.func` from wrapping the tensors that a function makes."""
+def on_bare_tensors(function: _Function) -> _Function:
+    """Keeps `torch.func` and subclasses' `__torch_function__` out of a function's calls."""
 
     @functools.wraps(function)
-    def untransformed(*args: Any, **kwargs: Any) -> Any:
-        with _C._DisableFuncTorch():
+    def bare(*args: Any, **kwargs: Any) -> Any:
+        with _C._DisableFuncTorch(), without_subclasses():
             return function(*args, **kwargs)
 
-    return untransformed  # type: ignore[return-value]
+    return bare  # type: ignore[return-value]
 
 
 # Autograd
@@ -234,6 +267,7 @@ def saved_by(node: Any) -> Iterator[torch.Tensor]:
 # Operations on lists of tensors
 
 norm_of_each: Final = torch._foreach_norm
+copy_each: Final = torch._foreach_copy_
 multiply_each: Final = torch._foreach_mul_
 
 

@@ -3,24 +3,25 @@
 Copies run on side streams, under two rules that keep PyTorch's caching allocator safe:
 
 - Memory is allocated on the current stream, and a copy starts after that stream's queued work,
-  which may still be using the same block. `copy_async` follows the current stream by itself.
+  which may still be using the same block.
 - The host waits for a copy before anything uses or frees its tensors. Copies start well ahead, so
   the wait also keeps the host from queueing more than the GPU has room for.
 """
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Final, TypeVar
 
 import torch
 
 import ferry
 from ferry import _core, _frameworks
 from ferry._arrays import _places
+from ferry.torch import _compat
 
 CPU = torch.device("cpu")
+_TORCH: Final = _frameworks.for_like(torch, _frameworks.FERRY)
 _Result = TypeVar("_Result")
 
 
@@ -31,7 +32,7 @@ def resolve(device: Any) -> torch.device:
         return CPU
     if _core.is_simulated() or not torch.cuda.is_available():
         raise ValueError("ferry.torch: PyTorch sees no GPU that ferry can use; pass device='cpu'")
-    number = _frameworks.for_like(torch, _frameworks.FERRY).current_device()
+    number = _TORCH.current_device()
     if place is not None and not 0 <= (number := place) < torch.cuda.device_count():
         raise ValueError(
             f"ferry.torch: there is no device {number}; PyTorch sees {torch.cuda.device_count()}"
@@ -44,7 +45,7 @@ def is_on_gpu(tensor: torch.Tensor) -> bool:
 
 
 def current_stream(device: torch.device) -> Any:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+    return _compat.current_stream(device.index) if device.type == "cuda" else None
 
 
 def synchronize(device: torch.device) -> None:
@@ -85,7 +86,7 @@ def keep_for_current_stream(tensor: torch.Tensor) -> None:
 
 def take_from(stream: Any, tensor: torch.Tensor) -> None:
     """Lets the current stream use, and then free, a tensor that was made on `stream`."""
-    if stream != (current := current_stream(tensor.device)):
+    if stream is not (current := current_stream(tensor.device)):
         current.wait_stream(stream)
         keep_for_current_stream(tensor)
 
@@ -117,13 +118,56 @@ def _side_streams(device: torch.device, is_upload: bool) -> Iterator[Any]:
     return itertools.cycle([torch.cuda.Stream(device, priority=-1) for _ in range(2)])
 
 
-def start_download(flat: torch.Tensor, after: Any) -> tuple[ferry.CompressedArray, ferry.Transfer]:
-    """Compresses a tensor behind the work on the stream `after`, and beside its later work."""
-    compressed = ferry.empty(flat.shape, flat.dtype, kind="compressed")
-    stream = next(_side_streams(flat.device, False))
+def _handle_of(stream: Any) -> int:
+    return _places.LEGACY_STREAM if stream is None else stream.cuda_stream or _places.LEGACY_STREAM
+
+
+def _start_copy(
+    pairs: list[tuple[_core.View, _core.View]], device: torch.device, after: Any, *, is_upload: bool
+) -> ferry.Transfer:
+    """Starts a batch on a side stream, behind the work on the stream `after`.
+
+    A model's speed depends on how long this takes, so it skips what `copy_async` checks of arrays
+    that a program passes.
+    """
+    stream = next(_side_streams(device, is_upload))
+    call = _core.Call(_handle_of(stream), None if stream is None else device.index, True)
     if after is not None:
-        stream.wait_stream(after)
-    return compressed, _with_room(lambda: ferry.copy_async(flat, compressed, stream=stream))
+        call.follow(_handle_of(after), device.index)
+    return ferry.Transfer(_with_room(lambda: call.copy_async(pairs, None, None)))
+
+
+def _dense_views(tensors: list[torch.Tensor], like: list[_core.View]) -> list[_core.View]:
+    types, shapes = [each.dtype for each in like], [each.shape for each in like]
+    return _core.dense_views(list(map(torch.Tensor.data_ptr, tensors)), types, shapes, tensors)
+
+
+class Download:
+    """Tensors on their way into compressed arrays on the host, as one batch.
+
+    Attributes:
+        arrays: One for each tensor. They are good once the copy has ended.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], after: Any) -> None:
+        """It runs behind the work on the stream `after`, and beside that stream's later work."""
+        sources = list(map(_TORCH.view_of, tensors))
+        targets = [_core.View.new_compressed(each.dtype, each.shape) for each in sources]
+        self.arrays = list(map(ferry.CompressedArray, targets))
+        pairs = list(zip(sources, targets, strict=True))
+        self._transfer: ferry.Transfer | None = _start_copy(
+            pairs, tensors[0].device, after, is_upload=False
+        )
+
+    def done(self) -> bool:
+        return self._transfer is None or self._transfer.done()
+
+    def take(self, position: int) -> ferry.CompressedArray:
+        """Waits for the copy, and returns one of its arrays."""
+        if self._transfer is not None:
+            self._transfer.wait()
+            self._transfer = None
+        return self.arrays[position]
 
 
 @functools.cache
@@ -131,99 +175,118 @@ def _allocation_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
+def _allocate(
+    kinds: Iterable[tuple[Any, torch.dtype]], device: torch.device, stream: Any
+) -> list[torch.Tensor]:
+    """Tensors of these shapes and types, from the pool that PyTorch keeps for `stream`."""
+    # A tensor that is made in inference mode could never be trained.
+    with _compat.outside_inference_mode(), _compat.on_stream(stream):
+        return [torch.empty(size=shape, dtype=dtype, device=device) for shape, dtype in kinds]
+
+
 def clone_among_uploads(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in the pool of `Upload`'s tensors, so that the two can reuse each other's memory."""
-    stream = _allocation_stream(tensor.device)
-    with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-        clone = torch.empty_like(tensor)
+    device = tensor.device
+    [clone] = _allocate([(tensor.shape, tensor.dtype)], device, _allocation_stream(device))
     keep_for_current_stream(clone)
     return clone.copy_(tensor)
 
 
-@functools.cache
-def _hash_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
-
-
 class Upload:
-    """Host arrays on their way into flat tensors, beside the current stream's later work."""
+    """Host arrays on their way into dense tensors, beside the current stream's later work."""
 
     def __init__(
         self,
         sources: Sequence[Any],
         device: torch.device,
         *,
-        into: Sequence[torch.Tensor | None] = (),
+        into: Mapping[int, torch.Tensor] | None = None,
         at_once: bool = False,
     ) -> None:
-        """Allocates each tensor that `into` does not give.
+        """Allocates a tensor for each position that `into` does not have.
 
         With `at_once`, the copy does not wait for the current stream's queued work either. The
         tensors then come from a pool of their own, and must be idle when they are freed.
         """
-        allocator = _allocation_stream(device) if at_once else None
-        self._stream = None if at_once else current_stream(device)
+        stream = _allocation_stream(device) if at_once else current_stream(device)
+        self._stream = None if at_once else stream
         self._failure: Exception | None = None
-        with contextlib.nullcontext() if allocator is None else torch.cuda.stream(allocator):
-            with torch.inference_mode(False):
-                self._tensors: list[Any] = [
-                    _empty_like(source, device) if given is None else given
-                    for source, given in itertools.zip_longest(sources, into)
-                ]
-            stream = next(_side_streams(device, True))
-            # It holds the tensors until it has ended, and waits if it is dropped before then.
-            self._transfer = _with_room(
-                lambda: ferry.copy_async(list(sources), list(self._tensors), stream=stream)
-            )
+        given = into or {}
+        views = [
+            each._view if type(each) is ferry.CompressedArray else _TORCH.view_of(each)
+            for each in sources
+        ]
+        kinds = [
+            (view.shape, getattr(torch, view.dtype))
+            for position, view in enumerate(views)
+            if position not in given
+        ]
+        self._tensors: list[Any] = _allocate(kinds, device, stream)
+        for position in sorted(given):
+            self._tensors.insert(position, given[position])
+        pairs = list(zip(views, _dense_views(self._tensors, views), strict=True))
+        # It holds the tensors until it has ended, and waits if it is dropped before then.
+        self._transfer: ferry.Transfer | None = _start_copy(pairs, device, stream, is_upload=True)
 
     def take(self, position: int) -> torch.Tensor:
         """Waits for the copy, and hands over one of its tensors."""
         if self._failure is not None:
             raise self._failure
-        try:
-            self._transfer.wait()
-        except (RuntimeError, MemoryError) as failure:
-            self._failure = failure
-            raise
+        if self._transfer is not None:
+            try:
+                self._transfer.wait()
+            except (RuntimeError, MemoryError) as failure:
+                self._failure = failure
+                raise
+            self._transfer = None
         tensor, self._tensors[position] = self._tensors[position], None
-        if self._stream is not None and (current := current_stream(tensor.device)) != self._stream:
-            tensor.record_stream(current)
+        if self._stream is not None and self._stream is not current_stream(tensor.device):
+            keep_for_current_stream(tensor)
         return tensor
-
-
-def _empty_like(source: Any, device: torch.device) -> torch.Tensor:
-    is_tensor = isinstance(source, torch.Tensor)
-    dtype = source.dtype if is_tensor else getattr(torch, source._view.dtype)
-    return torch.empty(size=source.shape, dtype=dtype, device=device)
 
 
 class Hashing:
     """The 128-bit hashes of flat tensors, as they are after the current stream's queued work."""
 
+    # PyTorch does not know that a kernel writes their pinned memory, and would reuse it too soon.
+    _running: Final[set["Hashing"]] = set()
+
     def __init__(self, flats: Sequence[torch.Tensor]) -> None:
-        device = flats[0].device
-        stream = current_stream(device)
-        sums = torch.empty((len(flats), 2), dtype=torch.int64, device=device)
+        device, size = flats[0].device, (len(flats), 2)
         ranges = [(flat.data_ptr(), flat.nbytes) for flat in flats]
-        handle = _places.LEGACY_STREAM if stream is None else _places.handle_of(stream)
-        _core.hash(ranges, sums.data_ptr(), device.index, handle)
         self._values: list[list[int]] | None = None
-        self._sums, self._event = sums, None
-        if stream is not None:
-            # This DMA may have to queue behind large downloads, and the model must not wait too.
-            (side := _hash_stream(device)).wait_stream(stream)
-            with torch.cuda.stream(side):
-                self._sums = sums.to(CPU, non_blocking=True)
-            sums.record_stream(side)
-            self._event = side.record_event()
+        self._end: _core.Mark | None = None
+        if (stream := current_stream(device)) is None:
+            self._sums = torch.empty(size=size, dtype=torch.int64, device=CPU)
+            _core.hash(ranges, self._sums.data_ptr(), 0, None, _places.LEGACY_STREAM)
+            return
+        for each in list(self._running):
+            each.done()
+        self._sums = torch.empty(size=size, dtype=torch.int64, device=CPU, pin_memory=True)
+        scratch, handle = (
+            torch.empty(size=size, dtype=torch.int64, device=device),
+            _handle_of(stream),
+        )
+        try:
+            _core.hash(ranges, self._sums.data_ptr(), scratch.data_ptr(), device.index, handle)
+            self._end = _core.Mark(handle, device.index)
+            self._running.add(self)
+        except BaseException:
+            stream.synchronize()
+            raise
 
     def done(self) -> bool:
-        return self._event is None or bool(self._event.query())
+        if (end := self._end) is not None:
+            if not end.done():
+                return False
+            self._end = None
+        self._running.discard(self)
+        return True
 
     def result(self) -> list[list[int]]:
         """Waits for them, and so for all the work that was queued before."""
         if self._values is None:
-            if self._event is not None:
-                self._event.synchronize()
+            if (end := self._end) is not None:
+                end.wait()
             self._values = self._sums.tolist()
         return self._values

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ferry.torch import _compat, _rows, _saved_weights
+from ferry.torch import _compat, _models, _rows, _saved_weights
 from ferry.torch._placement import Placement
 from ferry.torch._store import Entry
 
@@ -50,18 +50,19 @@ def wrap(placement: Placement, module: torch.nn.Module, model_turn: Any) -> Any:
             streamer.begin_forward(is_model=is_model and not is_recomputed)
             if uses_rows and (call := _rows.prepare(streamer, module, args, kwargs)):
                 return _compat.outside_compiler(call), contextlib.nullcontext()
-            entries = placement.entries_in(holders)
+            slots = _models.slots_of(holders)
+            entries = placement.entries_in(slots)
             key = _saved_weights.backward_key(id(module)) if is_recomputed else id(module)
             streamer.acquire(key, entries, taken)
             if torch.is_grad_enabled():
-                placement.watch_gradients(holders)
+                placement.watch_gradients(slots)
             return None, _saved_weights.during_block(streamer, id(module), entries)
 
     @_compat.outside_compiler
     def after(taken: list[Entry], result: Any, *, has_failed: bool) -> None:
         with streamer.lock:
             if placement.blocks:
-                placement.entries_in(holders)
+                placement.entries_in(_models.slots_of(holders), known=taken)
                 for entry in taken if torch.is_grad_enabled() else ():
                     entry.note_cpp_references(from_dispatcher=False)
                 streamer.release(taken, result)

@@ -16,6 +16,15 @@ from ferry.torch._streaming import Streamer
 STEPPED_IN_BACKWARD: Final = WeakIdKeyDictionary()
 
 
+def norms_of(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Their Euclidean norms, with the bits that `clip_grad_norm_` finds, which goes by type too."""
+    norms: dict[int, torch.Tensor] = {}
+    for kind in {(each.device, each.dtype) for each in gradients}:
+        alike = [each for each in gradients if (each.device, each.dtype) == kind]
+        norms |= zip(map(id, alike), _compat.norm_of_each(alike, 2.0), strict=True)
+    return [norms[id(each)] for each in gradients]
+
+
 def has_options(kwargs: dict[str, Any]) -> bool:
     return any(value is not None for value in kwargs.values())
 
@@ -45,8 +54,9 @@ class Gradients:
         self._watched = WeakIdKeyDictionary()
         self._trains_streamed = False
         self._has_host_room = False
-        # Each gradient that waits to be parked, with the stream that made it.
-        self._made: list[tuple[_Watched, Any]] = []
+        # The gradients that wait to be parked together, each with the stream that made it.
+        self._made: dict[_Watched, Any] = {}
+        self._made_bytes = 0
 
     def watch(self, weights: Iterable[torch.Tensor], *, with_resident: bool = False) -> None:
         """Has the gradients of these present weights parked from now on."""
@@ -75,8 +85,9 @@ class Gradients:
         for watched in self._watched.values():
             watched.hook.remove()
         self._watched.clear()
-        self._made = []
+        self._made = {}
 
+    @_compat.on_bare_tensors
     def _on_gradient(self, weight: torch.Tensor) -> None:
         streamer = self._streamer
         if not self._trains_streamed or weight.grad is None:
@@ -87,15 +98,21 @@ class Gradients:
             if weight in STEPPED_IN_BACKWARD:
                 return
             self._require_host_room()
-            self._park_made()
+            # This one must wait, since autograd holds a view of it until this hook returns, and
+            # DistributedDataParallel reads it then. One batch leaves while the next is made.
+            if self._made_bytes + weight.nbytes > streamer.headroom // 2:
+                self._park_made()
             watched = self._watched[weight]
             # A pass that accumulates reads the gradient here, so every pass notes this use.
             streamer.note_use((watched,), [watched])
-            self._made.append((watched, _devices.current_stream(streamer.device)))
-            # A new gradient must wait, since autograd holds a view of it until this hook returns.
-            if _absent.owner_of(weight.grad) is not None:
-                self._park_made()
+            self._made[watched] = _devices.current_stream(streamer.device)
+            self._made_bytes += weight.nbytes
+            if (entry := watched()) is not None:
+                streamer.acquire(None, [entry], [])
+            else:
+                streamer.waiting_bytes += weight.nbytes
 
+    @_compat.on_bare_tensors
     def _end_pass(self) -> None:
         with self._streamer.lock:
             self._park_made()
@@ -110,59 +127,84 @@ class Gradients:
             self._has_host_room = True
 
     def _park_made(self) -> None:
-        while self._made:
-            self._park(*self._made.pop(0))
-
-    def _park(self, watched: _Watched, stream: Any) -> None:
-        gradient, streamer = watched.gradient(), self._streamer
-        # With `create_graph`, a gradient is part of a graph, which keeps it on the GPU anyway.
-        if gradient is None or gradient.requires_grad or not _models.are_plain([gradient]):
+        streamer, made = self._streamer, self._made
+        self._made, self._made_bytes, streamer.waiting_bytes = {}, 0, 0
+        taken = {each: self._take(each, stream) for each, stream in made.items()}
+        parked = {watched: entry for watched, entry in taken.items() if entry is not None}
+        entries = list(dict.fromkeys(parked.values()))
+        if not entries:
             return
-        if _absent.owner_of(gradient) is None:
-            # DistributedDataParallel's buckets hold their views on the GPU too.
-            if not _spans.is_movable(gradient) or _compat.base_of(gradient) is not None:
-                return
-            _devices.take_from(stream, gradient)
-        entries = streamer.take(gradient)
         try:
             streamer.acquire(None, entries, [])
             # `clip` can then answer without an upload.
-            [norm] = _compat.norm_of_each([gradient], 2.0)
-            for entry in entries:
+            norms = norms_of([watched.gradient() for watched in parked])
+            for watched, entry in parked.items():
                 entry.locator, entry.is_written = watched, True
         finally:
             streamer.release(entries)
-        for entry in entries:
+        for entry, norm in zip(parked.values(), norms, strict=True):
             entry.norm = None if entry.is_present or len(entry.members()) > 1 else norm
         streamer.prefetch()
 
+    def _take(self, watched: _Watched, stream: Any) -> Entry | None:
+        gradient = watched.gradient()
+        # With `create_graph`, a gradient is part of a graph, which keeps it on the GPU anyway.
+        if gradient is None or gradient.requires_grad or not _models.are_plain([gradient]):
+            return None
+        if _absent.owner_of(gradient) is None:
+            # DistributedDataParallel's buckets hold their views on the GPU too.
+            if gradient.layout is not torch.strided or _compat.base_of(gradient) is not None:
+                return None
+            _devices.take_from(stream, gradient)
+        return next(iter(self._streamer.take(gradient)), None)
+
     def clip(self, function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
-        """The result of either half of `clip_grad_norm_` for one gradient, or else None.
+        """The result of either half of `clip_grad_norm_`, or None for any other call.
 
         Uploading every gradient for them would take nearly as long as the optimizer's step. So the
         norm is taken before a gradient leaves, and it is multiplied when it next arrives.
         """
-        if (
-            has_options(kwargs)
-            or len(args) != 2
-            or not isinstance(args[0], list)
-            or len(args[0]) != 1
-        ):
+        if has_options(kwargs) or len(args) != 2 or not isinstance(args[0], list):
             return None
-        [gradient], other = args
-        if not isinstance(entry := _absent.owner_of(gradient), Entry) or gradient.requires_grad:
-            return None
-        if gradient.nbytes != entry.nbytes or not _spans.is_dense(gradient):
-            return None
+        gradients, other = args
         if function is _compat.norm_of_each and type(other) is float and other == 2:
-            return None if entry.norm is None else [entry.norm.clone()]
-        if function is not _compat.multiply_each or type(other) is not torch.Tensor:
+            answers = list(map(_noted_norm, gradients))
+        elif function is _compat.multiply_each and self._is_factor(other):
+            factor = other.clone()
+            answers = [self._multiply_later(each, factor) for each in gradients]
+        else:
             return None
-        is_factor = other.ndim == 0 and other.is_floating_point() and not other.requires_grad
-        fits = gradient.is_floating_point() and gradient.dtype == entry.dtype
-        if not (is_factor and fits and other.device == entry.device):
+        rest = [each for each, answer in zip(gradients, answers, strict=True) if answer is None]
+        if len(rest) == len(gradients):
             return None
-        if not self._streamer.multiply_later(entry, other.clone()):
+        # Older versions of PyTorch return nothing from an operation in place.
+        results = iter((rest and function(rest, other)) or rest)
+        return [next(results) if answer is None else answer for answer in answers]
+
+    def _is_factor(self, value: Any) -> bool:
+        is_scalar = type(value) is torch.Tensor and value.ndim == 0 and value.is_floating_point()
+        return is_scalar and not value.requires_grad and value.device == self._streamer.device
+
+    @_compat.on_bare_tensors
+    def _multiply_later(self, gradient: torch.Tensor, factor: torch.Tensor) -> torch.Tensor | None:
+        entry = _whole_entry(gradient)
+        if entry is None or not (gradient.is_floating_point() and gradient.dtype == entry.dtype):
+            return None
+        is_own = self._streamer.entry_of(gradient) is entry
+        if not (is_own and self._streamer.multiply_later(entry, factor)):
             return None
         torch.autograd.graph.increment_version(gradient)
-        return [gradient]
+        return gradient
+
+
+def _whole_entry(gradient: torch.Tensor) -> Entry | None:
+    """That of an absent gradient that is all of it."""
+    if not isinstance(entry := _absent.owner_of(gradient), Entry) or gradient.requires_grad:
+        return None
+    return entry if gradient.nbytes == entry.nbytes and _spans.is_dense(gradient) else None
+
+
+@_compat.on_bare_tensors
+def _noted_norm(gradient: torch.Tensor) -> torch.Tensor | None:
+    entry = _whole_entry(gradient)
+    return None if entry is None or entry.norm is None else entry.norm.clone()

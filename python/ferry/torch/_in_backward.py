@@ -1,5 +1,6 @@
 """Steps weights during the backward pass, as soon as their gradients exist."""
 
+import functools
 import math
 import threading
 import weakref
@@ -25,9 +26,8 @@ class _Spent(_absent.Owner):
     If `.grad` were simply None, clipping would do nothing, and report no error.
     """
 
-    def __init__(self, gradient: torch.Tensor) -> None:
-        is_dense = gradient.layout is torch.strided
-        self.norm = _compat.norm_of_each([gradient], 2.0)[0] if is_dense else None
+    def __init__(self, norm: torch.Tensor | None) -> None:
+        self.norm = norm
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         # Trainers log the gradients' norm, which they get by clipping them to infinity.
@@ -74,12 +74,25 @@ def _norm_of(gradient: torch.Tensor) -> torch.Tensor:
     return owner.norm.clone()
 
 
+@functools.lru_cache(maxsize=256)
+def _placeholder(geometry: _spans.Geometry, device: torch.device) -> torch.Tensor:
+    return _compat.placeholder(geometry, device, _NOT_KEPT)
+
+
 def _spent_gradient(weight: torch.Tensor, owner: _Spent) -> torch.Tensor:
-    gradient = torch.empty(0, dtype=weight.dtype, device=weight.device)
+    gradient = torch.empty(size=(0,), dtype=weight.dtype, device=weight.device)
     geometry = _spans.Geometry(weight.dtype, 0, weight.shape, weight.stride())
-    _compat.set_data(gradient, _compat.placeholder(geometry, weight.device, _NOT_KEPT))
+    _compat.set_data(gradient, _placeholder(geometry, weight.device))
     _absent.mark_absent(gradient, owner)
     return gradient
+
+
+@_compat.on_bare_tensors
+def _spend(weights: list[torch.Tensor], owners: list[_Spent]) -> None:
+    for weight, owner in zip(weights, owners, strict=True):
+        weight.grad = _spent_gradient(weight, owner)
+        if _absent.own_class(weight) is torch.nn.Parameter:
+            _absent.set_own_class(weight, _Stepped)
 
 
 def _is_spent(weight: torch.Tensor) -> bool:
@@ -164,34 +177,40 @@ class InBackward:
                 )
             if not self._stepped:
                 self._options = _options_of(self._optimizer())
-            self._ready.append((weakref.ref(weight), _devices.current_stream(weight.device)))
-            self._ready_bytes += weight.nbytes
-            limit = self._limit()
-            if limit is not None and self._ready_bytes >= limit(weight.device):
+            with _compat.without_subclasses():
+                device, nbytes = weight.device, weight.nbytes
+            if (limit := self._limit()) is not None and self._ready_bytes + nbytes > limit(device):
                 self._step_ready()
-            else:
-                _compat.after_backward_pass(self._step_ready)
+            self._ready.append((weakref.ref(weight), _devices.current_stream(device)))
+            self._ready_bytes += nbytes
+            _compat.after_backward_pass(self._step_ready)
 
     def _step_ready(self) -> None:
         with self._lock:
-            ready, self._ready, self._ready_bytes = self._ready, [], 0
-            weights = []
-            for reference, stream in ready:
-                weight = reference()
-                if weight is not None and weight.grad is not None and weight not in self._stepped:
-                    _devices.take_from(stream, weight.grad)
-                    self._stepped[weight] = None
-                    weights.append(weight)
-            owners = [_Spent(weight.grad) for weight in weights]
+            if not self._ready:
+                return
+            weights, owners = self._take_ready()
             try:
                 if weights and (step := self._step()) is not None:
                     step(weights)
             finally:
-                for weight, owner in zip(weights, owners, strict=True):
-                    weight.grad = _spent_gradient(weight, owner)
-                    if _absent.own_class(weight) is torch.nn.Parameter:
-                        _absent.set_own_class(weight, _Stepped)
+                _spend(weights, owners)
 
+    @_compat.on_bare_tensors
+    def _take_ready(self) -> tuple[list[torch.Tensor], list[_Spent]]:
+        ready, self._ready, self._ready_bytes = self._ready, [], 0
+        weights = []
+        for reference, stream in ready:
+            weight = reference()
+            if weight is not None and weight.grad is not None and weight not in self._stepped:
+                _devices.take_from(stream, weight.grad)
+                self._stepped[weight] = None
+                weights.append(weight)
+        dense = [each.grad for each in weights if each.grad.layout is torch.strided]
+        norms = dict(zip(map(id, dense), _gradients.norms_of(dense), strict=True))
+        return weights, [_Spent(norms.get(id(each.grad))) for each in weights]
+
+    @_compat.on_bare_tensors
     def end_step(self) -> None:
         """Lets the next backward pass begin. Raises if the program has tried to alter this one."""
         with self._lock:

@@ -1,8 +1,9 @@
 """What the functions of this package need to know about any model or optimizer."""
 
 import collections
+import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from ferry.torch import _absent, _compat, _spans
 
 Named = list[tuple[str, torch.Tensor]]
+# A module, its table that has a tensor, the name there, and whether the tensor is a weight.
+Slot = tuple[torch.nn.Module, dict[str, Any], str, bool]
 
 # A smaller attribute, such as a scale or a learning rate, costs more time than its memory is worth.
 SMALLEST_ATTRIBUTE_BYTES: Final = 4096
@@ -19,6 +22,12 @@ _STANDARD_ATTRIBUTES: Final = frozenset(vars(torch.nn.Module()))
 OFFLOADED: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Any]]" = (
     weakref.WeakKeyDictionary()
 )
+# Those handles, each once.
+HANDLES: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def all_placements() -> list[Any]:
+    return [each._placement for each in HANDLES if each._placement]
 
 
 def placements(modules: Iterable[torch.nn.Module]) -> list[Any]:
@@ -50,15 +59,26 @@ def own_attributes(module: torch.nn.Module) -> Named:
     return [(name, tensor) for name in names for tensor in held_in(values[name])]
 
 
-def slots_of(module: torch.nn.Module) -> list[tuple[dict[str, Any], str, bool]]:
-    """For each tensor that a module holds directly: its table, its name, and if it is a weight."""
-    values = vars(module)
-    weights = [values[table] for table in _compat.WEIGHT_TABLES]
-    slots = [(table, name, True) for table in weights for name in table if table[name] is not None]
-    names = values.keys() - _STANDARD_ATTRIBUTES
-    return slots + [
-        (values, name, False) for name in names if isinstance(values[name], torch.Tensor)
+def slots_of(modules: Sequence[torch.nn.Module]) -> list[Slot]:
+    """Where these modules hold tensors directly. It runs twice for each call of a block."""
+    attributes: list[Any] = list(map(vars, modules))
+    slots = [
+        (module, table, name, True)
+        for module, values in zip(modules, attributes, strict=True)
+        for kind in _compat.WEIGHT_TABLES
+        if (table := values[kind])
+        for name in table
+        if table[name] is not None
     ]
+    types = set(map(type, itertools.chain.from_iterable(map(dict.values, attributes))))
+    if any(issubclass(each, torch.Tensor) for each in types):
+        slots += [
+            (module, values, name, False)
+            for module, values in zip(modules, attributes, strict=True)
+            for name in values.keys() - _STANDARD_ATTRIBUTES
+            if isinstance(values[name], torch.Tensor)
+        ]
+    return slots
 
 
 def held_in(value: Any) -> Iterator[torch.Tensor]:
@@ -79,7 +99,11 @@ def held_in(value: Any) -> Iterator[torch.Tensor]:
 
 def is_worth_taking(attribute: torch.Tensor) -> bool:
     """Whether a tensor that is no weight and no optimizer's state is treated like those."""
-    if _absent.owner_of(attribute) is not None or not _spans.is_movable(attribute):
+    if _absent.owner_of(attribute) is not None:
+        return False
+    if (type(attribute) is torch.Tensor and attribute.ndim == 0) or not _spans.is_movable(
+        attribute
+    ):
         return False
     leaves = _spans.leaves_of(attribute)
     if any(_absent.owner_of(leaf) or _spans.is_borrowed(leaf) for leaf in leaves):

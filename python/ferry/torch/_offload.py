@@ -92,6 +92,7 @@ class OffloadHandle:
             self._restore_methods()
             self._placement, self._modules = placement, list(model.modules())
             self._intercept(placement)
+            _models.HANDLES.add(self)
             _models.OFFLOADED.update(dict.fromkeys(self._modules, weakref.ref(self)))
         except BaseException:
             self._placement = None

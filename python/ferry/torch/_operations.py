@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import ferry
-from ferry.torch import _absent, _compat, _gradients, _saved_weights, _spans
+from ferry.torch import _absent, _compat, _gradients, _saved_weights, _spans, _store
 from ferry.torch._store import Entry
 from ferry.torch._streaming import Streamer
 
@@ -68,11 +68,11 @@ class OperationStreamer(Streamer):
                 return array
             if _compat.works_on_each(function):
                 has_gradients = any(entry.locator for entry in entries)
+                if has_gradients and (result := self.gradients.clip(function, args, kwargs)):
+                    return result
                 is_large = sum(entry.nbytes for entry in entries) > self.room
                 if (has_gradients or is_large) and _can_split(args, kwargs):
                     return _call_for_each(function, args, kwargs)
-                if has_gradients and (result := self.gradients.clip(function, args, kwargs)):
-                    return result
             return self._run(function, args, kwargs, key, entries)
 
     def _run(
@@ -129,5 +129,5 @@ class OperationStreamer(Streamer):
             if isinstance(owner, Entry) and owner.server == self.call:
                 if owner.is_present:
                     owner.refresh()
-                    owner.make_present()
+                    _store.make_present([owner])
                 _absent.mark_present(tensor)

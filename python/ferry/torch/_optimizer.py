@@ -16,8 +16,8 @@ from ferry.torch._streaming import Streamer
 
 # The GPU memory for the state of a resident model's optimizer, which has no budget to share.
 _LARGEST_ROOM: Final = 1 << 30
-# With two moments for each weight, four batches then fit: two arrive, one steps and one leaves.
-_ROOM_OVER_BATCH: Final = 8
+# With two moments for each weight, three batches then fit: one arrives, one steps and one leaves.
+_ROOM_OVER_BATCH: Final = 6
 # How many tensors of its weight's size an optimizer keeps, where that is not two.
 _MOMENTS: Final = {"Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1, "SGD": 1}
 
@@ -60,7 +60,7 @@ class _Stepper:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def _state_of(self, weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        return list(_absent.tensors_in([self.optimizer.state.get(each) for each in weights]))
+        return list(_absent.tensors_in(list(map(self.optimizer.state.get, weights))))
 
     def _streamer_on(self, device: torch.device) -> _StateStreamer:
         if device not in self.streamers:
@@ -72,20 +72,24 @@ class _Stepper:
         """The bytes of weights that are stepped together."""
         return self._streamer_on(device).room // _ROOM_OVER_BATCH
 
+    @_compat.on_bare_tensors
     def prepare(self) -> None:
         """Catches up with new weights, new state, and models that have been offloaded since."""
         weights = self._weights()
-        for placement in _models.placements(list(_models.OFFLOADED)):
+        for placement in _models.all_placements():
             lender = placement.streamer
             with lender.lock:
                 if placement not in self._lenders and any(map(lender.entry_of, weights)):
                     self._lenders.add(placement)
                     self._streamer_on(lender.device).room = placement.lend_room(self)
-        for weight in filter(_devices.is_on_gpu, weights):
-            self._streamer_on(weight.device).park(self._state_of([weight]))
+        on_gpu = list(filter(_devices.is_on_gpu, weights))
+        for device in {weight.device for weight in on_gpu}:
+            here = (weight for weight in on_gpu if weight.device == device)
+            self._streamer_on(device).park(self._state_of(here))
         if self._in_backward is not None:
             self._in_backward.watch(weights)
 
+    @_compat.on_bare_tensors
     def require_host_room(self, is_due: Callable[[torch.Tensor], bool]) -> None:
         """Raises MemoryError if the state that the next step will make cannot fit."""
         optimizer, new = self.optimizer, []
@@ -107,26 +111,26 @@ class _Stepper:
             self._in_backward.end_step()
         self.prepare()
         self.require_host_room(lambda weight: weight.grad is not None)
-        self._step_weights([weight for weight in self._weights() if weight.grad is not None])
+        with _compat.without_subclasses():
+            due = [weight for weight in self._weights() if weight.grad is not None]
+        self._step_weights(due)
         return loss
 
-    def _batches(self, weights: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-        batch: list[torch.Tensor] = []
-        nbytes = 0
+    @_compat.on_bare_tensors
+    def _batches(self, weights: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+        batches: list[list[torch.Tensor]] = []
+        device, left = None, 0
         for weight in weights:
-            if batch and (
-                weight.device != batch[0].device
-                or nbytes + weight.nbytes > self._limit(weight.device)
-            ):
-                yield batch
-                batch, nbytes = [], 0
-            batch.append(weight)
-            nbytes += weight.nbytes
-        if batch:
-            yield batch
+            if weight.device != device or weight.nbytes > left:
+                device = weight.device
+                left = self._limit(device)
+                batches.append([])
+            batches[-1].append(weight)
+            left -= weight.nbytes
+        return batches
 
     def _step_weights(self, weights: list[torch.Tensor]) -> None:
-        models = [each.streamer for each in _models.placements(list(_models.OFFLOADED))]
+        models = [each.streamer for each in _models.all_placements()]
         begun: list[bool] = []
         try:
             for batch in self._batches(weights):
@@ -152,15 +156,17 @@ class _Stepper:
             for group in optimizer.param_groups
         )
         part.param_groups = [group for group in groups if group["params"]]
-        own = self._streamer_on(weights[0].device)
-        written = [*weights, *self._state_of(weights)]
-        read = [weight.grad for weight in weights]
+        with _compat.without_subclasses():
+            own = self._streamer_on(weights[0].device)
+            is_on_gpu = _devices.is_on_gpu(weights[0])
+            written = [*weights, *self._state_of(weights)]
+            read = [weight.grad for weight in weights]
         with contextlib.ExitStack() as stack:
             for streamer in [*models, own]:
                 stack.enter_context(_present(streamer, (id(self), id(weights[0])), written, read))
             begun.append(True)
             _compat.step_without_hooks(type(optimizer))(part)
-        if _devices.is_on_gpu(weights[0]):
+        if is_on_gpu:
             own.park(self._state_of(weights))
 
     def before_loading(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> Any:
@@ -189,13 +195,9 @@ class _Stepper:
 def _present(streamer: Streamer, key: Any, written: list[Any], read: list[Any]) -> Iterator[None]:
     """Has those of the tensors that are this streamer's on the GPU, and then sends them back."""
 
-    def entries_of(tensors: list[Any]) -> list[Entry]:
-        found = (streamer.adopt(each, may_start_entry=False) for each in tensors)
-        return list(dict.fromkeys(entry for entries in found for entry in entries))
-
     with streamer.lock:
-        changed = entries_of(written)
-        entries = list(dict.fromkeys(changed + entries_of(read)))
+        changed = streamer.entries_of(written)
+        entries = list(dict.fromkeys(changed + streamer.entries_of(read)))
         taken: list[Entry] = []
         try:
             if entries:

@@ -3,7 +3,7 @@
 import collections
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -236,12 +236,12 @@ class Placement:
                 for tensor in span.tensors:
                     _compat.drop_base(tensor)
             self.streamer.entries.add(entry)
-            entry.make_absent()
+            _store.make_absent([entry])
         _spans.update_wrappers(self._wrappers)
         for wrapper in self._wrappers:
             for entry in self.streamer.adopt(wrapper, may_start_entry=False):
                 if not entry.is_present:
-                    entry.make_absent()
+                    _store.make_absent([entry])
 
     def undo_take_over(self) -> None:
         self.blocks = {}
@@ -258,31 +258,32 @@ class Placement:
         """From here on only the model keeps its tensors alive."""
         self._moving, self._streamed, self._wrappers, self._originals = {}, {}, [], []
 
-    @_compat.outside_transforms
-    def entries_in(self, holders: list[torch.nn.Module]) -> list[Entry]:
-        """The streamed entries of modules. Tensors that they have gained are streamed from now on.
+    @_compat.on_bare_tensors
+    def entries_in(self, slots: list[_models.Slot], known: Sequence[Entry] = ()) -> list[Entry]:
+        """The streamed entries in slots, apart from `known`. New tensors are streamed from now on.
 
         One that the program holds too is left alone, as an activation or a weight that
         `functional_call` has put there for one call should be.
         """
-        found = []
-        for module in holders:
-            for table, name, is_weight in _models.slots_of(module):
-                is_resident = (module, name) in self._resident
+        found, streamer = [], self.streamer
+        members = {id(each) for entry in known for each, _ in entry.members()}
+        for module, table, name, is_weight in slots:
+            if _absent.owner_of(table[name]) is not None:
+                found += streamer.adopt(table[name])
+            elif id(table[name]) not in members and (module, name) not in self._resident:
                 # The table has one reference, and the call's argument is the other.
-                is_new = not is_resident and sys.getrefcount(table[name]) <= 2
-                tensor = table[name]
-                if _absent.owner_of(tensor) is not None:
-                    found += self.streamer.adopt(tensor)
-                elif not is_resident and (is_weight or _spans.is_movable(tensor)):
-                    is_new = is_new and (is_weight or _models.is_worth_taking(tensor))
-                    found += self.streamer.adopt(tensor, may_start_entry=is_new)
-                del tensor
+                is_new = sys.getrefcount(table[name]) <= 2
+                if is_weight or _spans.is_movable(table[name]):
+                    is_new = is_new and (is_weight or _models.is_worth_taking(table[name]))
+                    found += streamer.adopt(table[name], may_start_entry=is_new)
         return list(dict.fromkeys(found))
 
-    def watch_gradients(self, holders: list[torch.nn.Module]) -> None:
-        weights = (each for module in holders for _, each in _models.own_weights(module))
-        trained = (each for each in weights if id(each) not in self._adapters)
+    @_compat.on_bare_tensors
+    def watch_gradients(self, slots: list[_models.Slot]) -> None:
+        weights = [table[name] for _, table, name, is_weight in slots if is_weight]
+        trained = [
+            each for each in weights if each.requires_grad and id(each) not in self._adapters
+        ]
         self.streamer.gradients.watch(trained, with_resident=True)
 
     def lend_room(self, borrower: object) -> int:
@@ -294,11 +295,14 @@ class Placement:
             streamer.room, entry.allowance = streamer.room + entry.allowance, 0
         # Downloads take as much scratch memory again as uploads do.
         wanted = _ROOMS_FOR_A_STEP * self._plan.working + self._plan.scratch
+        places = collections.defaultdict(set)
+        for module, name in self._resident:
+            places[id(getattr(module, name, None))].add((module, name))
         for module in self._modules:
             for name, weight in _models.own_weights(module):
                 is_resident = (module, name) in self._resident and id(weight) not in self._adapters
                 if is_resident and streamer.room < wanted and _models.is_worth_taking(weight):
-                    self._stream_from_now_on(weight)
+                    self._stream_from_now_on(weight, places[id(weight)])
         scratch = min(self._plan.scratch, streamer.room // 8)
         left = streamer.room - scratch
         lent = max(left // 4, min(left // 2, left - self._plan.working))
@@ -307,12 +311,10 @@ class Placement:
         streamer.reserve(0)
         return lent
 
-    def _stream_from_now_on(self, weight: torch.Tensor) -> None:
-        self._resident -= {
-            (module, name)
-            for module, name in self._resident
-            if getattr(module, name, None) is weight
-        }
+    def _stream_from_now_on(
+        self, weight: torch.Tensor, places: set[tuple[torch.nn.Module, str]]
+    ) -> None:
+        self._resident -= places
         for entry in self.streamer.adopt(weight):
             if self.streamer.stored(entry) is not None:
                 self.streamer.room += entry.nbytes

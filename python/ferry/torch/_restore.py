@@ -52,7 +52,7 @@ def restore(
                 part.bind(flat)
             else:
                 part.flat, part.host = flat, None
-                part.make_present()
+                _store.make_present([part])
                 part.give_up()
         _spans.update_wrappers(wrappers)
 

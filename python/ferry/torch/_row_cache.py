@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import torch
 
-from ferry.torch import _devices
+from ferry.torch import _compat, _devices
 
 # The counts are halved after this many calls, so that a new topic can displace an old one's rows.
 _CALLS_REMEMBERED: Final = 512
@@ -44,21 +44,20 @@ class RowCache:
 
     Attributes:
         allowances: The GPU memory for each module's rows. Other modules get none.
+        nbytes: What they take now.
     """
 
     def __init__(self) -> None:
         self.allowances: dict[Hashable, int] = {}
         self._modules: dict[Hashable, _Rows] = collections.defaultdict(_Rows)
         self._stream: Any = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(len(each.kept) * each.row_bytes for each in self._modules.values())
+        self.nbytes = 0
 
     def clear(self) -> None:
         """Frees the rows, but remembers how much each was used."""
         for each in self._modules.values():
             each.kept, each.origins = {}, ()
+        self.nbytes = 0
 
     def fill(
         self,
@@ -77,7 +76,7 @@ class RowCache:
             _devices.copy_rows(tables, rows, targets, None)
             return row_bytes * len(rows)
         # Another stream could read a kept row before the copy that fills it has run.
-        if (stream := _devices.current_stream(targets[0].device)) != self._stream:
+        if (stream := _devices.current_stream(targets[0].device)) is not self._stream:
             self.clear()
             self._stream = stream
         own = self._modules[module]
@@ -87,12 +86,16 @@ class RowCache:
         missing = [place for place, row in enumerate(rows) if row not in own.kept]
         if missing:
             _devices.copy_rows(tables, [rows[place] for place in missing], targets, missing)
-        for place, row in enumerate(rows):
-            for target, kept in zip(targets, own.kept.get(row, ()), strict=False):
-                target[place].copy_(kept)
+        found = {place: own.kept[row] for place, row in enumerate(rows) if row in own.kept}
+        for table, target in enumerate(targets if found else ()):
+            places = target.unbind()
+            _compat.copy_each(
+                [places[at] for at in found], [each[table] for each in found.values()]
+            )
         for place in missing:
             if own.makes_room_for(rows[place], self.allowances[module] // row_bytes):
                 own.kept[rows[place]] = [
                     _devices.clone_among_uploads(target[place]) for target in targets
                 ]
+        self.nbytes = sum(len(each.kept) * each.row_bytes for each in self._modules.values())
         return row_bytes * len(missing)

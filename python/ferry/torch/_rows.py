@@ -44,7 +44,6 @@ def uses_rows(module: torch.nn.Module) -> bool:
     return sum(each.nbytes for _, each in _models.own_weights(module)) >= _SMALLEST_TABLE_BYTES
 
 
-@_compat.outside_transforms
 def _gather(
     streamer: OperationStreamer,
     module: torch.nn.Module,
@@ -73,6 +72,7 @@ def _gather(
     return [targets[id(table)] if id(table) in targets else table[rows] for table in tables]
 
 
+@_compat.on_bare_tensors
 def prepare(
     streamer: OperationStreamer,
     module: torch.nn.Module,

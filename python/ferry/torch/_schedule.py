@@ -49,6 +49,18 @@ def _streaming_room(needed: list[int]) -> int:
     return max(needed[0] + needed[1], 3 * needed[2])
 
 
+def _outsized(
+    sizes: Sequence[int], needs: Sequence[Collection[int]], needed: list[int]
+) -> set[int]:
+    """The groups of a module that is far larger than the third largest, such as a model's head.
+
+    Streaming it would save no memory. PyTorch's allocator would keep a block of its size for it
+    alone, or more than one if it had cut the first up for other weights.
+    """
+    large = (need for need in needs if sum(sizes[n] for n in need) > 1.5 * needed[2] > 0)
+    return {group for need in large for group in need}
+
+
 def _spread(sizes: dict[int, int], space: int) -> set[int]:
     """Groups that fill the space. They lie evenly, so that the link has work while they compute."""
     total, chosen = sum(sizes.values()), set()
@@ -94,7 +106,13 @@ def plan(
         tables = {group: size for group, size in enumerate(sizes) if group not in dense}
         staying = _spread(tables, max(0, spare - _streaming_room(table_needed)))
         return Plan({*dense, *staying}, set(), scratch, table_needed[0] // 2)
-    room = max(_streaming_room(needed), table_needed[0] + needed[2])
+    outsized = _outsized(sizes, dense_needs, needed)
+    others = _needed(sizes, [set(need) - outsized for need in dense_needs])
+    room = max(_streaming_room(others), table_needed[0])
+    if (left := budget - sum(sizes[group] for group in outsized)) >= room + scratch:
+        budget, dense = left, [group for group in dense if group not in outsized]
+    else:
+        outsized, room = set(), max(_streaming_room(needed), table_needed[0])
     # In a small budget, the room comes first.
     scratch = min(scratch, max(0, budget - room))
     space = max(0, budget - room - scratch)
@@ -105,7 +123,7 @@ def plan(
         if (growth := sizes[group] - compressed_sizes[group]) <= space:
             resident.add(group)
             space -= growth
-    return Plan(resident, staying - resident, scratch, room)
+    return Plan(resident | outsized, staying - resident, scratch, room)
 
 
 def ahead(

@@ -123,8 +123,7 @@ def _swap_out(pools: list[SwapPool], entries: list[Entry]) -> None:
     """Makes the entries absent first, so that no tensor is ever left on memory that is gone."""
     awake = [pool for pool in pools if not pool._memory.is_swapped_out]
     try:
-        for entry in entries:
-            entry.make_absent()
+        _store.make_absent(entries)
         # Discarding cannot be undone, so it comes after all that may fail.
         for pool in sorted(awake, key=lambda pool: pool._discards):
             pool._memory.swap_out()
@@ -177,8 +176,8 @@ def sleep(*holders: torch.nn.Module | torch.optim.Optimizer | SwapPool) -> None:
     def leave() -> None:
         for streamer in streamers:
             streamer.is_asleep = True
+        _store.make_absent(moving)
         for entry in moving:
-            entry.make_absent()
             entry.unload()
             if entry.reusable is not None:
                 entry.reusable.untyped_storage().resize_(0)
@@ -222,7 +221,7 @@ def _restore(entries: list[Entry]) -> None:
         if entry.flat is not None:
             if entry.host is not None:
                 _last_copies[entry.flat.untyped_storage()] = entry.host
-            entry.make_present()
+            _store.make_present([entry])
         entry.give_up()
         _asleep.pop(entry, None)
     while _step_hooks and not _asleep:

@@ -145,9 +145,15 @@ class Geometry(NamedTuple):
     def within(self, other: torch.Tensor) -> torch.Tensor:
         """A new tensor at this place in the storage of `other`."""
         # A tensor that is made in inference mode could never be trained.
-        with torch.inference_mode(False):
+        with _compat.outside_inference_mode():
             made = torch.empty(0, dtype=self.dtype, device=other.device)
             return made.set_(other.untyped_storage(), self.offset, self.shape, self.strides)
+
+    def view_of(self, flat: torch.Tensor) -> torch.Tensor:
+        """As `within`, but faster, since the result may be a view of `flat`."""
+        if flat.dtype is self.dtype:
+            return flat.as_strided(self.shape, self.strides, self.offset)
+        return self.within(flat)
 
     def within_host(self, flat: Any) -> Any:
         """The same within a flat tensor or compressed array of this type."""

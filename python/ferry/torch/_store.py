@@ -49,9 +49,10 @@ def complete(change: Callable[[], object]) -> None:
 class _Digest(NamedTuple):
     hashing: _devices.Hashing
     position: int
+    nbytes: int
 
-    def value(self) -> list[int]:
-        return self.hashing.result()[self.position]
+    def value(self) -> tuple[int, list[int]]:
+        return self.nbytes, self.hashing.result()[self.position]
 
 
 class HostCopy(NamedTuple):
@@ -87,6 +88,20 @@ class _Member:
             return 0, 0
         _compat.revive(tensor)
         return sys.getrefcount(tensor), _compat.cpp_references(tensor)
+
+    def is_as_noted(self, storage: int) -> bool:
+        """Whether it is present, lies where it did, and has gained no reference."""
+        in_python, in_cpp = self.count_references()
+        tensor = self.tensor()
+        return (
+            in_python <= self.in_python
+            and in_cpp <= self.in_cpp
+            and tensor is not None
+            and _absent.owner_of(tensor) is None
+            and _compat.storage_id(tensor) == storage
+            and self.geometry
+            == (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+        )
 
 
 class Entry(_absent.Owner):
@@ -126,7 +141,7 @@ class Entry(_absent.Owner):
         self._members: dict[int, _Member] = {}
         self._wrappers: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self._arrival: tuple[_devices.Upload, int] | None = None
-        self._departure: tuple[ferry.Transfer, HostCopy] | None = None
+        self._departure: tuple[_devices.Download, int] | None = None
         self._stream: Any = None
 
     @staticmethod
@@ -222,6 +237,22 @@ class Entry(_absent.Owner):
                 self.add(tensor, geometry)
         return left
 
+    def was_only_used(self) -> bool:
+        """Whether it is as `note_references` left it, and so neither shared nor in use.
+
+        That is the usual case, and this finds it several times as fast as asking in detail does.
+        """
+        flat = self.flat
+        if flat is None or self._is_asleep() or _compat.other_users(flat) != len(self._members):
+            return False
+        if flat.untyped_storage().nbytes() != self.nbytes or _spans.is_borrowed(flat):
+            return False
+        storage = _compat.storage_id(flat)
+        for member in self._members.values():
+            if not member.is_as_noted(storage):
+                return False
+        return bool(self._members)
+
     def is_shared(self) -> bool:
         """Whether anything but the members can reach the GPU memory. Call `refresh` first."""
         if self.flat is None:
@@ -264,29 +295,32 @@ class Entry(_absent.Owner):
 
     def is_exported(self) -> bool:
         """Whether the program holds tensors that lie in the host copy."""
-        array = self.host and self.host.array
-        return isinstance(array, torch.Tensor) and _compat.other_users(array) > 0
+        host = self.host
+        if host is None or type(host.array) is ferry.CompressedArray:
+            return False
+        return _compat.other_users(host.array) > 0
 
-    def make_present(self) -> None:
+    def _point_at_memory(self) -> None:
         flat = self.on_gpu()
-        self._finish_write_back()
         self.digest, self.norm, self.is_present = None, None, True
         for tensor, member in self.members():
-            _compat.set_data(tensor, member.geometry.within(flat))
+            _compat.assign_data(tensor, member.geometry.view_of(flat))
             _absent.mark_present(tensor)
-        for wrapper in self.wrappers():
-            _absent.mark_present(wrapper)
+        if self._wrappers:
+            for wrapper in self.wrappers():
+                _absent.mark_present(wrapper)
 
-    def make_absent(self) -> None:
-        for wrapper in self.wrappers():
-            _absent.mark_absent(wrapper, self)
+    def _point_at_placeholders(self) -> None:
+        if self._wrappers:
+            for wrapper in self.wrappers():
+                _absent.mark_absent(wrapper, self)
         for tensor, member in self.members():
             if member.placeholder is None:
                 member.placeholder = _compat.placeholder(
                     member.geometry, self.device, _absent.NO_ADDRESS
                 )
             _absent.mark_absent(tensor, self)
-            _compat.set_data(tensor, member.placeholder)
+            _compat.assign_data(tensor, member.placeholder)
         self.is_present = False
 
     # Bytes
@@ -305,32 +339,23 @@ class Entry(_absent.Owner):
     def on_gpu(self) -> torch.Tensor:
         """Waits for the upload."""
         if self.flat is None:
-            assert self._arrival is not None
-            assert self.host is not None
-            (upload, position), self._arrival = self._arrival, None
-            flat = upload.take(position)
-            if self.host.factors:
-                _devices.keep_for_current_stream(flat)
-                for factor in self.host.factors:
-                    _compat.multiply_each([flat], factor)
-                self.host = self.host._replace(digest=_Digest(_devices.Hashing([flat]), 0))
-            self.digest = self.host.digest
-            self.flat = flat
+            finish_uploads([self])
+        assert self.flat is not None
         return self.flat
 
     def use_on(self, stream: Any) -> None:
         """Orders a stream after the last one that used the GPU memory."""
-        if self._stream is not None and self._stream != stream:
+        if self._stream is not stream and self._stream is not None:
             stream.wait_stream(self._stream)
         self._stream = stream
 
-    def start_download(self) -> tuple[ferry.CompressedArray, ferry.Transfer]:
-        """Replaces the host copy, which is good once the transfer has ended."""
+    def start_download(self) -> _devices.Download:
+        """Replaces the host copy, which is good once the download has ended."""
         assert self.flat is not None
         self.use_on(_devices.current_stream(self.device))
-        compressed, transfer = _devices.start_download(self.flat, self._stream)
-        self.host = HostCopy(compressed)
-        return compressed, transfer
+        download = _devices.Download([self.flat], self._stream)
+        self.host = HostCopy(download.arrays[0])
+        return download
 
     def is_leaving(self) -> bool:
         return self._departure is not None
@@ -338,32 +363,19 @@ class Entry(_absent.Owner):
     def is_idle(self) -> bool:
         """Whether `write_back` would not have to wait for the GPU."""
         if self._departure is not None:
-            return bool(self._departure[0].done())
+            return self._departure[0].done()
         return self.flat is None or (self.digest is not None and self.digest.hashing.done())
 
     def is_stored(self) -> bool:
         """Waits for `digest`, and says whether the host copy has the same bytes."""
         assert self.digest is not None
         host, value = self.host, self.digest.value()
-        if host is None or host.digest is None or host.array.nbytes != self.nbytes:
-            return False
-        return host.digest.value() == value
-
-    def start_write_back(self) -> None:
-        """Starts what `write_back` would do for an absent entry that is known to have changed."""
-        assert self.flat is not None
-        self.is_written = False
-        if self._departure is None and not self.is_exported():
-            # The new copy can then have the old one's memory.
-            self.host = None
-            array, transfer = _devices.start_download(self.flat, self._stream)
-            self._departure = transfer, HostCopy(array, self.digest)
+        return host is not None and host.digest is not None and host.digest.value() == value
 
     def _finish_write_back(self) -> None:
         if self._departure is not None:
-            (transfer, copy), self._departure = self._departure, None
-            transfer.wait()
-            self.host = copy
+            (download, position), self._departure = self._departure, None
+            self.host = HostCopy(download.take(position), self.digest)
 
     def write_back(self) -> None:
         """Waits for all use of the absent entry, and brings the host copy up to date."""
@@ -403,6 +415,22 @@ class Entry(_absent.Owner):
         self._members, self._wrappers, self.kept = {}, None, []
 
 
+def make_present(entries: Sequence[Entry]) -> None:
+    """Waits for the copies of loaded entries, and points their members at the GPU memory."""
+    for entry in entries:
+        entry.on_gpu()
+        entry._finish_write_back()
+    with _compat.without_subclasses(), _compat.without_interception():
+        for entry in entries:
+            entry._point_at_memory()
+
+
+def make_absent(entries: Iterable[Entry]) -> None:
+    with _compat.without_subclasses(), _compat.without_interception():
+        for entry in entries:
+            entry._point_at_placeholders()
+
+
 def start_hashing(entries: Sequence[Entry]) -> None:
     """Takes the digests of loaded entries of one device, behind all the work that used them."""
     if entries:
@@ -411,7 +439,23 @@ def start_hashing(entries: Sequence[Entry]) -> None:
             entry.use_on(stream)
         hashing = _devices.Hashing([entry.on_gpu() for entry in entries])
         for position, entry in enumerate(entries):
-            entry.digest = _Digest(hashing, position)
+            entry.digest = _Digest(hashing, position, entry.nbytes)
+
+
+def start_write_back(entries: Sequence[Entry]) -> None:
+    """Starts what `write_back` would do, as one batch, for entries that are known to have changed.
+
+    They must be absent, and `start_hashing` must have just ordered them on the current stream.
+    """
+    for entry in entries:
+        entry.is_written = False
+        # The new copy can then have the old one's memory.
+        entry.host = None
+    if entries:
+        stream = _devices.current_stream(entries[0].device)
+        download = _devices.Download([entry.on_gpu() for entry in entries], stream)
+        for position, entry in enumerate(entries):
+            entry._departure = download, position
 
 
 def download(entries: Sequence[Entry], gpu: torch.device | None = None) -> None:
@@ -435,13 +479,36 @@ def start_upload(entries: Sequence[Entry], *, at_once: bool = False) -> None:
     """Starts one copy for entries of one device that are not loaded. `Upload` explains the rest."""
     if entries:
         sources = [entry.newest() for entry in entries]
-        for entry in entries:
-            if entry.reusable is not None:
-                entry.reusable.untyped_storage().resize_(entry.nbytes)
-        into = [entry.reusable for entry in entries]
+        into = {at: each.reusable for at, each in enumerate(entries) if each.reusable is not None}
+        for position, flat in into.items():
+            flat.untyped_storage().resize_(entries[position].nbytes)
         upload = _devices.Upload(sources, entries[0].device, into=into, at_once=at_once)
         for position, entry in enumerate(entries):
             entry._arrival = upload, position
+
+
+def finish_uploads(entries: Iterable[Entry]) -> None:
+    """Waits for the GPU memory of entries of one device, and applies their factors."""
+    scaled: dict[Entry, tuple[torch.Tensor, HostCopy]] = {}
+    for entry in entries:
+        assert entry._arrival is not None
+        assert entry.host is not None
+        (upload, position), entry._arrival = entry._arrival, None
+        flat = upload.take(position)
+        if entry.host.factors:
+            scaled[entry] = flat, entry.host
+        else:
+            entry.digest, entry.flat = entry.host.digest, flat
+    if not scaled:
+        return
+    for flat, host in scaled.values():
+        _devices.keep_for_current_stream(flat)
+        for factor in host.factors:
+            _compat.multiply_each([flat], factor)
+    hashing = _devices.Hashing([flat for flat, _ in scaled.values()])
+    for position, (entry, (flat, host)) in enumerate(scaled.items()):
+        entry.host = host._replace(digest=_Digest(hashing, position, entry.nbytes))
+        entry.digest, entry.flat = entry.host.digest, flat
 
 
 class SharedEntries:

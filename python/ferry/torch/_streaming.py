@@ -24,6 +24,7 @@ class Streamer(abc.ABC):
     Attributes:
         room: The GPU memory for the entries. Those that views hold are outside it.
         headroom: The part of the room that prefetching leaves free, for gradients or gathered rows.
+        waiting_bytes: What gradients take of the room before they become entries.
         rows: The rows of tables that are kept in the room while no whole entry needs it.
     """
 
@@ -32,12 +33,14 @@ class Streamer(abc.ABC):
         self.device = device
         self.entries: weakref.WeakSet[Entry] = weakref.WeakSet()
         self.room = room
-        self.headroom = 0
+        self.headroom = self.waiting_bytes = 0
         self.rows = RowCache()
         self.is_asleep = False
         # The original size of what has been uploaded since the model was last called.
         self.bytes_this_pass = 0
         self._order = _schedule.Order([])
+        # The next use, if `prefetch` has started all that its `acquire` would.
+        self._prepared: Hashable = None
         # No key may lead to the model. Its gradients lead here, by way of C++, where Python's
         # collector could not see the cycle.
         self._uses: dict[Hashable, list[Locator]] = {}
@@ -69,7 +72,7 @@ class Streamer(abc.ABC):
         self._uses[key] = [weakref.ref(entry) for entry in entries]
 
     def note_use(self, key: Hashable, locators: list[Locator]) -> None:
-        self._uses[key] = locators
+        self._uses[key], self._prepared = locators, None
         self._order.note(key)
 
     # Finding entries
@@ -89,6 +92,9 @@ class Streamer(abc.ABC):
 
     def adopt(self, tensor: torch.Tensor, *, may_start_entry: bool = True) -> list[Entry]:
         """The entries of a tensor that the model holds. One that is new to ferry joins them."""
+        owner = _absent.owner_of(tensor)
+        if type(owner) is Entry and owner.server == self.call and owner.has(tensor):
+            return [owner]
         found = []
         for leaf in _spans.leaves_of(tensor):
             entry = self.entry_of(leaf)
@@ -102,6 +108,12 @@ class Streamer(abc.ABC):
                     entry.add_wrapper(tensor)
                 found.append(entry)
         return found
+
+    @_compat.on_bare_tensors
+    def entries_of(self, tensors: Iterable[torch.Tensor]) -> list[Entry]:
+        """Those that these tensors lie in already, each once."""
+        found = [each for tensor in tensors for each in self.adopt(tensor, may_start_entry=False)]
+        return list(dict.fromkeys(found))
 
     def take(self, tensor: torch.Tensor) -> list[Entry]:
         """As `adopt`, for a tensor that only the current stream has used. `release` the result."""
@@ -134,7 +146,7 @@ class Streamer(abc.ABC):
                 "weights change their addresses; run it without one, or call remove() first"
             )
 
-    @_compat.outside_transforms
+    @_compat.on_bare_tensors
     def acquire(self, key: Hashable, entries: Sequence[Entry], taken: list[Entry]) -> None:
         """Makes entries present, and adds to `taken` those that the caller must `release`.
 
@@ -142,19 +154,27 @@ class Streamer(abc.ABC):
         of None leaves this use out of the learned order.
         """
         self.require_usable()
+        is_prepared = key is None or not entries or key == self._prepared
         if entries and key is not None:
             self.note_use(key, [entry.locator or weakref.ref(entry) for entry in entries])
         self._take_back_unshared()
         taken += [entry for entry in entries if not entry.is_present]
         # All uploads start before the wait below, so that the link stays busy during it.
-        self._load(entries)
+        if not (is_prepared and all(map(Entry.is_loaded, entries))):
+            self._load(entries)
         stream = _devices.current_stream(self.device)
         for entry in entries:
-            self._note_arrival(entry)
+            if entry.flat is None and entry.host and type(entry.host.array) is torch.Tensor:
+                self._receive_exported(entry, entry.host.array)
+        _store.finish_uploads([entry for entry in entries if entry.flat is None])
+        for entry in entries:
             entry.use_on(stream)
-            if not entry.is_present:
-                entry.make_present()
-                entry.note_references()
+        absent = [entry for entry in entries if not entry.is_present]
+        for entry in absent:
+            self._by_storage[_compat.storage_id(entry.on_gpu())] = entry
+        _store.make_present(absent)
+        for entry in absent:
+            entry.note_references()
 
     def hold(self, key: Hashable, entries: Sequence[Entry]) -> None:
         """As `acquire`, until the next `hold` or `let_go`."""
@@ -162,7 +182,7 @@ class Streamer(abc.ABC):
             self.let_go(keeping=entries)
             self.acquire(key, entries, self._held)
 
-    @_compat.outside_transforms
+    @_compat.on_bare_tensors
     def let_go(self, *, keeping: Sequence[Entry] = (), is_final: bool = False) -> None:
         """Releases what `hold` took, except what an operation that is under way has views of."""
         free = [
@@ -174,17 +194,13 @@ class Streamer(abc.ABC):
             self.release([entry for entry in free if entry.is_present])
             self._held = [entry for entry in self._held if entry not in free]
 
-    def _note_arrival(self, entry: Entry) -> None:
-        if entry.flat is not None:
-            return
-        if entry.host is not None and isinstance(array := entry.host.array, torch.Tensor):
-            # The program may have written the tensors of a state_dict since the last use.
-            entry.host = HostCopy(array)
-            _store.start_hashing([entry])
-            entry.host = HostCopy(array, entry.digest) if entry.is_exported() else None
-        self._by_storage[_compat.storage_id(entry.on_gpu())] = entry
+    def _receive_exported(self, entry: Entry, array: torch.Tensor) -> None:
+        """The program may have written the tensors of a state_dict since the last use."""
+        entry.host = HostCopy(array)
+        _store.start_hashing([entry])
+        entry.host = HostCopy(array, entry.digest) if entry.is_exported() else None
 
-    @_compat.outside_transforms
+    @_compat.on_bare_tensors
     def release(self, taken: Sequence[Entry], results: Any = None) -> None:
         """Makes entries absent again. `results` may have views of them."""
         exported = {entry for entry in taken if entry.is_exported()}
@@ -194,7 +210,7 @@ class Streamer(abc.ABC):
                 if any(self.entry_of(leaf) in exported for leaf in _spans.leaves_of(tensor)):
                     self.adopt(tensor, may_start_entry=False)
         returned = set(map(id, _absent.tensors_in(results)))
-        for entry in taken:
+        for entry in taken if returned else ():
             if entry.has_any(returned):
                 entry.note_references(in_cpp=False)
         self._put_away(taken)
@@ -212,11 +228,12 @@ class Streamer(abc.ABC):
             entry.is_written = True
         self.release(entries)
 
-    @_compat.outside_transforms
+    @_compat.on_bare_tensors
     def prefetch(self) -> None:
-        self._load([])
+        if self._prepared is None and self._load([]):
+            self._prepared = next(self._order.expected(), None)
 
-    @_compat.outside_transforms
+    @_compat.on_bare_tensors
     def begin_forward(self, *, is_model: bool) -> None:
         self._addressed = {}
         if is_model:
@@ -235,6 +252,8 @@ class Streamer(abc.ABC):
             self._put_away([entry for entry in free if entry in self._shared])
 
     def _is_unshared(self, entry: Entry) -> bool:
+        if entry.was_only_used():
+            return True
         for tensor in entry.refresh():
             self.adopt(tensor)
         if not entry.members():
@@ -242,7 +261,9 @@ class Streamer(abc.ABC):
         return not entry.is_shared() and (entry.is_exported() or not entry.may_be_in_use())
 
     def _put_away(self, entries: Sequence[Entry]) -> None:
-        absent = []
+        if not entries:
+            return
+        absent, self._prepared = [], None
         for entry in entries:
             if entry.is_present and not self._is_unshared(entry):
                 if entry not in self._shared:
@@ -252,8 +273,8 @@ class Streamer(abc.ABC):
                 entry.give_up()
             elif entry.is_loaded():
                 self._loaded[entry] = entry.nbytes
-                entry.make_absent()
                 absent.append(entry)
+        _store.make_absent(absent)
         if not self._shared.isdisjoint(absent):
             # Whoever had a view may have queued work on any stream.
             _devices.synchronize(self.device)
@@ -262,8 +283,8 @@ class Streamer(abc.ABC):
         for entry in absent:
             if entry.is_exported():
                 self._evict(entry)
-            elif entry.is_written and entry.flat is not None:
-                entry.start_write_back()
+        written = [each for each in absent if each.is_written and each.flat is not None]
+        _store.start_write_back([entry for entry in written if not entry.is_leaving()])
 
     def _forget(self, entry: Entry) -> None:
         self._loaded.pop(entry, None)
@@ -275,10 +296,14 @@ class Streamer(abc.ABC):
         if not entry.is_present:
             entry.write_back()
             entry.unload()
-            self._loaded.pop(entry, None)
+            if self._loaded.pop(entry, None) is not None:
+                self._prepared = None
 
-    def _load(self, needed: Sequence[Entry]) -> None:
-        """Uploads what is needed, even if it overflows the room, and then what is expected."""
+    def _load(self, needed: Sequence[Entry]) -> bool:
+        """Uploads what is needed, even if it overflows the room, and then what is expected.
+
+        Returns whether there was room for all of that.
+        """
         needed = [entry for entry in needed if entry not in self._shared]
         in_use = {*needed, *(entry for entry in self._held if entry in self._loaded)}
         if self.rows.nbytes and sum(each.nbytes for each in in_use) > self.room - self.rows.nbytes:
@@ -295,35 +320,41 @@ class Streamer(abc.ABC):
             nbytes = sum(entry.nbytes for entry in missing)
             if not self._make_room(nbytes, wanted, is_urgent=use is needed):
                 if use is not needed:
-                    return
+                    return False
                 self._make_room(nbytes, set(needed), is_urgent=True)
             self._loaded.update({entry: entry.nbytes for entry in missing})
             _store.start_upload(missing, at_once=True)
-            crossing = (each for each in missing if not (each.host and each.host.is_on_gpu))
-            self.bytes_this_pass += sum(entry.nbytes for entry in crossing)
+            self.bytes_this_pass += sum(each.nbytes for each in missing if not each.allowance)
+        return True
 
     def _to_prefetch(self, key: Hashable) -> list[Entry]:
-        entries = (locate() for locate in self._uses[key])
         return [
             entry
-            for entry in entries
-            if entry is not None
+            for locate in self._uses[key]
+            if (entry := locate()) is not None
             and entry not in self._shared
-            and (entry.is_loaded() or (entry.host is not None and not entry.is_exported()))
+            and (entry in self._loaded or (entry.host is not None and not entry.is_exported()))
         ]
 
     def _make_room(self, nbytes: int, wanted: set[Entry], *, is_urgent: bool) -> bool:
-        excess = sum(self._loaded.values()) + self.rows.nbytes + nbytes - self.room
+        used = sum(self._loaded.values()) + self.rows.nbytes + self.waiting_bytes
+        excess = used + nbytes - self.room
         for entry in list(self._loaded) if excess > 0 else ():
-            # Waiting for the module that was queued last would leave the GPU with nothing to do.
-            is_recent = entry in self._just_used or entry.is_leaving()
-            is_busy = entry.is_present or (is_recent and not entry.is_idle())
-            if entry in self._loaded and entry not in wanted and (is_urgent or not is_busy):
+            if (
+                entry in self._loaded
+                and entry not in wanted
+                and (is_urgent or self._is_free(entry))
+            ):
                 excess -= self._loaded[entry]
                 self._evict(entry)
                 if excess <= 0:
                     break
         return excess <= 0
+
+    def _is_free(self, entry: Entry) -> bool:
+        # Waiting for the module that was queued last would leave the GPU with nothing to do.
+        is_recent = entry in self._just_used or entry.is_leaving()
+        return not entry.is_present and (not is_recent or entry.is_idle())
 
     def reserve(self, nbytes: int) -> None:
         """Makes room for tensors that are about to be made, now and in later passes."""

@@ -33,7 +33,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         self._chunks: list[_Chunk] = []
         self._newest: list[torch.Tensor] = []
         self._upload: _devices.Upload | None = None
-        self._downloads: list[ferry.Transfer] = []
+        self._downloads: list[_devices.Download] = []
         self.is_initialized = False
 
     def lazy_initialization(
@@ -51,7 +51,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
     def offload(self) -> None:
         """Frees the GPU memory of the chunks that were on their way down."""
         while self._downloads:
-            self._downloads[-1].wait()
+            self._downloads[-1].take(0)
             self._downloads.pop()
 
     def _whole(self, newest: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -82,12 +82,9 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         newest = [torch.cat(pair, dim=-2) for pair in pairs]
         keys, values = self._whole(newest)
         if (tokens := newest[0].shape[-2]) >= _CHUNK_TOKENS:
-            stream = _devices.current_stream(self.device)
-            arrays, transfers = zip(
-                *(_devices.start_download(each, stream) for each in newest), strict=True
-            )
-            self._downloads += transfers
-            self._chunks.append(_Chunk(arrays[0], arrays[1], tokens))
+            download = _devices.Download(newest, _devices.current_stream(self.device))
+            self._downloads.append(download)
+            self._chunks.append(_Chunk(download.arrays[0], download.arrays[1], tokens))
             newest = [each[..., :0, :].clone() for each in newest]
         self._newest = newest
         return keys, values

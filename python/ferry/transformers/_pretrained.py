@@ -61,7 +61,7 @@ def _put_on_meta(model: torch.nn.Module) -> dict[int, Deferred]:
     replacements: dict[int, torch.Tensor] = {}
     origins = {}
     for module in model.modules():
-        for table, name, is_weight in _models.slots_of(module):
+        for _, table, name, is_weight in _models.slots_of([module]):
             if not isinstance(deferred := table[name], Deferred):
                 continue
             if not is_weight:
