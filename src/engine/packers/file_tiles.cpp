@@ -31,7 +31,6 @@ class file_tiles_packer final : public host_packer {
   }
 
   [[nodiscard]] int max_threads() const noexcept override { return reader_->max_threads(); }
-  [[nodiscard]] bool reads_back() const noexcept override { return true; }
 
   void move(byte_range range, std::byte* packed, stores /*kind*/) const override {
     const std::ptrdiff_t end = range.first + range.count;

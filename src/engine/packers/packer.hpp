@@ -27,9 +27,6 @@ class host_packer {
   /// Whether `move` packs with the kind of stores that it is asked for.
   [[nodiscard]] virtual bool chooses_stores() const noexcept { return false; }
 
-  /// Whether `move` reads what it has packed, which keeps that in its core's cache for longer.
-  [[nodiscard]] virtual bool reads_back() const noexcept { return false; }
-
   /// Moves `range`, which lies at `packed`. Many threads call it at once. It must not call CUDA.
   virtual void move(byte_range range, std::byte* packed, stores kind) const = 0;
 };

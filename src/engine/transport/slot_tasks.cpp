@@ -21,9 +21,7 @@ staged_copy::sizes staged_copy::sizes_for(std::ptrdiff_t bytes) const noexcept {
   if (warm && host.chooses_stores() && packs_into_cache(bytes, available_threads())) {
     return {limits.demoted_window, limits.largest_demoted_task, warm};
   }
-  // Lines that were read back can fill the workers' private caches, which together are about as
-  // large as the usual window. With twice that, the workers get far enough ahead of the DMA.
-  return {(host.reads_back() ? 2 : 1) * limits.upload_window, limits.largest_upload_task, warm};
+  return {limits.upload_window, limits.largest_upload_task, warm};
 }
 
 slot_tasks::slot_tasks(const staged_copy& copy, byte_range range, std::span<std::byte> window,
