@@ -20,6 +20,8 @@ class virtual_memory_backend {
 
   /// Puts new memory, with unspecified contents, behind reserved addresses. A failure leaves none.
   virtual void map(std::byte* address, std::size_t bytes) = 0;
+  /// Moves the memory of one whole mapping behind other addresses. A failure changes nothing.
+  virtual void remap(std::byte* from, std::byte* to, std::size_t bytes) = 0;
   /// Frees one whole mapping. Unlike `cudaFree`, it does not wait for the work that uses it.
   virtual void unmap(std::byte* address, std::size_t bytes) = 0;
 };

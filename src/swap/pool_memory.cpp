@@ -133,6 +133,26 @@ void pool_memory::map(std::byte* address, std::size_t bytes) {
   mapped_ += bytes;
 }
 
+void pool_memory::map_from(pool_memory& other, range_map& missing) {
+  std::multimap<std::size_t, std::byte*> by_size;
+  for (const auto& [address, bytes] : other.mappings_) {
+    by_size.emplace(bytes, address);
+  }
+  for (auto each = missing.begin(); each != missing.end() && !by_size.empty();) {
+    const auto [address, bytes] = *each;
+    const auto donor = by_size.extract(bytes);
+    if (!donor) {
+      ++each;
+      continue;
+    }
+    driver_.remap(donor.mapped(), address, bytes);
+    other.mappings_.erase(donor.mapped());
+    other.mapped_ -= bytes;
+    mappings_.insert(missing.extract(each++));
+    mapped_ += bytes;
+  }
+}
+
 void pool_memory::unmap_all() {
   while (!mappings_.empty()) {
     unmap(mappings_.begin());

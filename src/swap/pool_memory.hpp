@@ -39,6 +39,9 @@ class pool_memory {
   [[nodiscard]] range_map all_missing() const;
 
   void map(std::byte* address, std::size_t bytes);
+  /// Makes those of the `missing` mappings for which `other` has one of the same size, from its
+  /// memory, and takes them off the list.
+  void map_from(pool_memory& other, range_map& missing);
   void unmap_all();
 
  private:

@@ -206,8 +206,8 @@ void* swap_state::allocate_aligned(std::size_t bytes, std::size_t alignment) {
   bytes = round_up(bytes, least_alignment);
   std::byte* data = memory_.take(bytes, std::max(alignment, least_alignment));
   try {
-    const range_map missing = memory_.missing(data, bytes);
-    make_room(bytes_in(missing));
+    range_map missing = memory_.missing(data, bytes);
+    make_room(missing);
     try {
       for (const auto& [address, size] : missing) {
         map(address, size);
@@ -268,7 +268,8 @@ void swap_state::swap_out() {
         "ferry::swap_pool: cannot swap out a pool that has {} lease{}; destroy every lease first",
         leases, leases == 1 ? "" : "s"));
   }
-  leave(false);
+  store(false);
+  memory_.unmap_all();
 }
 
 void swap_state::swap_in() {
@@ -332,8 +333,14 @@ void swap_state::start_arrival() {
     return;
   }
   require_no_visible_capture(gpu_);
-  const range_map missing = memory_.all_missing();
-  make_room(bytes_in(missing));
+  range_map missing = memory_.all_missing();
+  const std::size_t bytes = bytes_in(missing);
+  try {
+    make_room(missing);
+  } catch (...) {
+    ignore_errors_and_retry([&] { memory_.unmap_all(); });
+    throw;
+  }
   cudaStream_t stream = neighbours_->uploads.get();
   auto next = missing.begin();
   const auto map_up_to = [&](const std::byte* end) {
@@ -353,10 +360,10 @@ void swap_state::start_arrival() {
   };
   try {
     if (discards_) {
-      for (const auto& [data, bytes] : memory_.allocations()) {
-        map_up_to(data + bytes);
+      for (const auto& [data, size] : memory_.allocations()) {
+        map_up_to(data + size);
         constexpr std::array<std::byte, 16> zeros{};
-        gpu_.fill(data, {.run = static_cast<std::ptrdiff_t>(bytes)}, zeros, stream);
+        gpu_.fill(data, {.run = static_cast<std::ptrdiff_t>(size)}, zeros, stream);
       }
     } else {
       copy_.upload(stream, map_up_to, uploads_);
@@ -367,7 +374,7 @@ void swap_state::start_arrival() {
     if (next == missing.end()) {
       throw;
     }
-    refuse_gpu_memory("swap in", bytes_in(missing));
+    refuse_gpu_memory("swap in", bytes);
   } catch (...) {
     undo();
     throw;
@@ -394,7 +401,7 @@ void swap_state::arrive_and_wait() {
   place_ = place::gpu;
 }
 
-void swap_state::leave(bool evicted) {
+void swap_state::store(bool evicted) {
   if (place_ != place::host) {
     require_no_visible_capture(gpu_);
     // From here on, other threads' copies are refused.
@@ -412,7 +419,6 @@ void swap_state::leave(bool evicted) {
     }
     place_ = place::host;
   }
-  memory_.unmap_all();
 }
 
 void swap_state::wait_for_users(bool only_leases) {
@@ -426,7 +432,8 @@ void swap_state::wait_for_users(bool only_leases) {
   used_without_lease_ = false;
 }
 
-void swap_state::make_room(std::size_t bytes) {
+void swap_state::make_room(range_map& missing) {
+  const std::size_t bytes = bytes_in(missing);
   if (bytes == 0 || neighbours_->evictable.empty() || any_capture_visible(gpu_)) {
     return;
   }
@@ -454,18 +461,21 @@ void swap_state::make_room(std::size_t bytes) {
   if (attainable < bytes) {
     return;
   }
-  // Mapping memory that has just been unmapped waits for the uploads that are queued, which then
-  // leaves the link idle. So room is made for the next two pools too, if plenty of others stay.
+  // The driver clears freed memory before it maps that again, which waits for the uploads that are
+  // queued and then leaves the link idle. So memory goes straight from one pool to the other where
+  // the sizes match. Otherwise room is made for the next two pools too, if plenty of others stay.
   std::size_t spare = std::min(2 * bytes, (attainable - std::min(attainable, wanted)) / 2);
   for (const auto& [last_use, other] : oldest_first) {
     const access locked(*other);
-    if (room >= wanted) {
-      if (other->memory_.mapped_bytes() > spare) {
+    if (room >= bytes_in(missing) + host_copy::scratch_bytes()) {
+      if (missing.empty() || other->memory_.mapped_bytes() > spare) {
         break;
       }
       spare -= other->memory_.mapped_bytes();
     }
-    other->leave(true);
+    other->store(true);
+    memory_.map_from(other->memory_, missing);
+    other->memory_.unmap_all();
     room = available();
   }
 }

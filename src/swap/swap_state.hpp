@@ -60,9 +60,11 @@ class swap_state final : public swappable, public std::enable_shared_from_this<s
   void start_arrival();
   void finish_uploads();
   void arrive_and_wait();
-  void leave(bool evicted);
+  /// Brings the host copy up to date, and refuses all use from then on. It unmaps nothing.
+  void store(bool evicted);
   void wait_for_users(bool only_leases);
-  void make_room(std::size_t bytes);
+  /// Evicts other pools until the `missing` mappings fit. It may make some, and takes those off.
+  void make_room(range_map& missing);
   void map(std::byte* address, std::size_t bytes);
   [[noreturn]] void refuse_gpu_memory(const char* verb, std::size_t bytes);
 

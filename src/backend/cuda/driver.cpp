@@ -37,14 +37,16 @@ driver_table::driver_table() {
     throw_status(cudaErrorInsufficientDriver, "ferry needs a driver for CUDA 12 or later");
   }
   find(library, "cuCtxRecordEvent", record_context);
-  has_virtual_memory =
-      find(library, "cuDeviceGetAttribute", device_attribute) &&
-      find(library, "cuMemGetAllocationGranularity", granularity) &&
-      find(library, "cuMemAddressReserve", reserve_addresses) &&
-      find(library, "cuMemAddressFree", free_addresses) &&
-      find(library, "cuMemCreate", create_memory) &&
-      find(library, "cuMemRelease", release_memory) && find(library, "cuMemMap", map_memory) &&
-      find(library, "cuMemUnmap", unmap_memory) && find(library, "cuMemSetAccess", set_access);
+  has_virtual_memory = find(library, "cuDeviceGetAttribute", device_attribute) &&
+                       find(library, "cuMemGetAllocationGranularity", granularity) &&
+                       find(library, "cuMemAddressReserve", reserve_addresses) &&
+                       find(library, "cuMemAddressFree", free_addresses) &&
+                       find(library, "cuMemCreate", create_memory) &&
+                       find(library, "cuMemRelease", release_memory) &&
+                       find(library, "cuMemRetainAllocationHandle", retain_memory) &&
+                       find(library, "cuMemMap", map_memory) &&
+                       find(library, "cuMemUnmap", unmap_memory) &&
+                       find(library, "cuMemSetAccess", set_access);
 }
 
 void require(CUresult status, const char* call) {

@@ -31,6 +31,7 @@ struct driver_table {
   decltype(cuMemAddressFree)* free_addresses = nullptr;
   decltype(cuMemCreate)* create_memory = nullptr;
   decltype(cuMemRelease)* release_memory = nullptr;
+  decltype(cuMemRetainAllocationHandle)* retain_memory = nullptr;
   decltype(cuMemMap)* map_memory = nullptr;
   decltype(cuMemUnmap)* unmap_memory = nullptr;
   decltype(cuMemSetAccess)* set_access = nullptr;

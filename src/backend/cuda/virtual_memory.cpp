@@ -74,13 +74,34 @@ void cuda_virtual_memory::map(std::byte* address, std::size_t bytes) {
   const auto start = std::bit_cast<CUdeviceptr>(address);
   CUmemGenericAllocationHandle handle = 0;
   require_for_range(driver_.create_memory(&handle, bytes, &memory, 0), "cuMemCreate", start, bytes);
+  map_handle(handle, address, bytes, memory.location);
+}
+
+void cuda_virtual_memory::remap(std::byte* from, std::byte* to, std::size_t bytes) {
+  const relaxed_capture relaxed;
+  const CUmemAllocationProp memory = enter_device();
+  const auto start = std::bit_cast<CUdeviceptr>(from);
+  CUmemGenericAllocationHandle handle = 0;
+  require_for_range(driver_.retain_memory(&handle, from), "cuMemRetainAllocationHandle", start,
+                    bytes);
+  map_handle(handle, to, bytes, memory.location);
+  const CUresult status = driver_.unmap_memory(start, bytes);
+  if (status != CUDA_SUCCESS) {
+    driver_.unmap_memory(std::bit_cast<CUdeviceptr>(to), bytes);
+  }
+  require_for_range(status, "cuMemUnmap", start, bytes);
+}
+
+void cuda_virtual_memory::map_handle(CUmemGenericAllocationHandle handle, std::byte* address,
+                                     std::size_t bytes, CUmemLocation device) const {
+  const auto start = std::bit_cast<CUdeviceptr>(address);
   const CUresult mapped = driver_.map_memory(start, bytes, 0, handle, 0);
   // The mapping keeps the memory alive, so that unmapping alone frees it.
   CUresult status = driver_.release_memory(handle);
   require_for_range(mapped, "cuMemMap", start, bytes);
   const char* call = "cuMemRelease";
   if (status == CUDA_SUCCESS) {
-    const CUmemAccessDesc access{memory.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    const CUmemAccessDesc access{device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     status = driver_.set_access(start, bytes, &access, 1);
     call = "cuMemSetAccess";
   }

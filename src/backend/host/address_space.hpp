@@ -27,6 +27,7 @@ class address_space {
   [[nodiscard]] std::byte* reserve(int device, std::size_t bytes);
   void unreserve(std::byte* address, std::size_t bytes);
   void map(std::byte* address, std::size_t bytes);
+  void remap(std::byte* from, std::byte* to, std::size_t bytes);
   void unmap(std::byte* address, std::size_t bytes);
 
   /// An allocation that a graph makes is `hidden` from the driver's queries until the graph runs.
@@ -74,6 +75,8 @@ class address_space {
   /// The first allocation that meets [begin, end).
   [[nodiscard]] table::const_iterator meeting(const std::byte* begin, const std::byte* end) const;
   [[nodiscard]] allocation& reservation_around(const std::byte* address, std::size_t bytes);
+  void add_mapping(std::byte* address, std::size_t bytes);
+  void remove_mapping(std::byte* address, std::size_t bytes);
   void erase(void* data, bool registration);
 
   mutable std::mutex mutex_;

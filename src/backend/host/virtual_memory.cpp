@@ -46,6 +46,21 @@ void address_space::unreserve(std::byte* address, std::size_t bytes) {
 
 void address_space::map(std::byte* address, std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
+  add_mapping(address, bytes);
+}
+
+void address_space::remap(std::byte* from, std::byte* to, std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  remove_mapping(from, bytes);
+  add_mapping(to, bytes);
+}
+
+void address_space::unmap(std::byte* address, std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  remove_mapping(address, bytes);
+}
+
+void address_space::add_mapping(std::byte* address, std::size_t bytes) {
   allocation& held = reservation_around(address, bytes);
   auto& mappings = held.mappings;
   const auto after = mappings.lower_bound(address);
@@ -59,8 +74,7 @@ void address_space::map(std::byte* address, std::size_t bytes) {
   usage.allocated += bytes;
 }
 
-void address_space::unmap(std::byte* address, std::size_t bytes) {
-  const std::scoped_lock lock(mutex_);
+void address_space::remove_mapping(std::byte* address, std::size_t bytes) {
   allocation& held = reservation_around(address, bytes);
   auto& mappings = held.mappings;
   const auto found = mappings.find(address);

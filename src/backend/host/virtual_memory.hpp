@@ -34,6 +34,11 @@ class host_virtual_memory final : public virtual_memory_backend {
     memory_.map(address, bytes);
   }
 
+  void remap(std::byte* from, std::byte* to, std::size_t bytes) override {
+    faults_.check("remap");
+    memory_.remap(from, to, bytes);
+  }
+
   void unmap(std::byte* address, std::size_t bytes) override {
     faults_.check("unmap");
     memory_.unmap(address, bytes);
