@@ -40,10 +40,13 @@ class compressed_upload {
   /// Fills the chunk's buffer from pinned memory.
   void fetch(std::size_t index, cudaStream_t stream, const tuning& limits) const {
     const fetched_tiles& wanted = contents_[index];
-    // A kernel would have to wait for a free multiprocessor, so a few parts get a DMA each.
+    // A kernel would have to wait for a free multiprocessor, so a few parts get a DMA each. But a
+    // DMA waits for those of other streams, which would take far longer than a few rows do.
     constexpr std::size_t few_parts = 8;
+    const bool is_small = chunks_.size() == 1 && wanted.bytes() <= 256 * kib;
     stream_copier copier(
-        gpu_, stream, {.kernels = wanted.parts().size() > few_parts, .crosses_link = true}, limits);
+        gpu_, stream,
+        {.kernels = is_small || wanted.parts().size() > few_parts, .crosses_link = true}, limits);
     for (const fetched_tiles::part& each : wanted.parts()) {
       copier.add({each.memory, buffer(index) + each.buffer_offset,
                   static_cast<std::ptrdiff_t>(each.bytes)});
