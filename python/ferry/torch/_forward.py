@@ -53,6 +53,8 @@ def wrap(placement: Placement, module: torch.nn.Module, model_turn: Any) -> Any:
             slots = _models.slots_of(holders)
             entries = placement.entries_in(slots)
             key = _saved_weights.backward_key(id(module)) if is_recomputed else id(module)
+            if is_recomputed and is_block:
+                _saved_weights.hold_for_backward(streamer, id(module), entries)
             streamer.acquire(key, entries, taken)
             if torch.is_grad_enabled():
                 placement.watch_gradients(slots)

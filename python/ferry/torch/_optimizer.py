@@ -18,6 +18,8 @@ from ferry.torch._streaming import Streamer
 _LARGEST_ROOM: Final = 1 << 30
 # With two moments for each weight, three batches then fit: one arrives, one steps and one leaves.
 _ROOM_OVER_BATCH: Final = 6
+# In the backward pass, batches lie far enough apart for two to do, and each costs the CPU time.
+_ROOM_OVER_BATCH_IN_BACKWARD: Final = 4
 # How many tensors of its weight's size an optimizer keeps, where that is not two.
 _MOMENTS: Final = {"Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1, "SGD": 1}
 
@@ -70,7 +72,8 @@ class _Stepper:
 
     def _limit(self, device: torch.device) -> int:
         """The bytes of weights that are stepped together."""
-        return self._streamer_on(device).room // _ROOM_OVER_BATCH
+        share = _ROOM_OVER_BATCH if self._in_backward is None else _ROOM_OVER_BATCH_IN_BACKWARD
+        return self._streamer_on(device).room // share
 
     @_compat.on_bare_tensors
     def prepare(self) -> None:

@@ -157,6 +157,9 @@ class Placement:
             for span in resident
             if span.device != device or (leaving and span.nbytes and _is_part_of_storage(span))
         ]
+        if leaving:
+            # Otherwise they would be cut from the blocks that parking has freed, and keep those.
+            _devices.release_caches()
         self._moving = _on_device(moving, device, source, must_copy=True)
         _on_device([span for span in resident if span not in self._moving], device, source)
 

@@ -56,10 +56,15 @@ class _Use(NamedTuple):
     entries: list[Entry]
 
     def hold(self) -> None:
+        streamer, backward_pass = self.streamer, _compat.backward_pass()
+        # Each tensor that a block has saved asks again.
+        if streamer.holder == (self.entries, backward_pass):
+            return
         # The model may have been restored, or a weight replaced, since the forward pass.
-        self.streamer.hold(self.key, [e for e in self.entries if e.is_loaded() or e.host])
-        if _compat.backward_pass() is not None:
+        streamer.hold(self.key, [e for e in self.entries if e.is_loaded() or e.host])
+        if backward_pass is not None:
             _compat.after_backward_pass(self.let_go)
+            streamer.holder = list(self.entries), backward_pass
 
     def let_go(self) -> None:
         with self.streamer.lock:
@@ -141,6 +146,8 @@ class _Block:
         return tensor
 
     def _is_streamed(self, leaf: torch.Tensor) -> bool:
+        if type(leaf) is torch.Tensor and self._streamer.entry_of(leaf) is None:
+            return False
         return _spans.is_movable(leaf) and self._streamer.entry_of(leaf) is not None
 
     def _looks_converted(self, tensor: torch.Tensor) -> bool:
@@ -169,6 +176,11 @@ def require_supported() -> None:
 def backward_key(block: Hashable) -> Hashable:
     """Names a block's use by a backward pass, after which other uses come than after its first."""
     return block, "backward"
+
+
+def hold_for_backward(streamer: Streamer, key: Hashable, entries: list[Entry]) -> None:
+    """Makes a block's entries present for its recomputation, and for the gradients after that."""
+    _Use(streamer, backward_key(key), entries).hold()
 
 
 def during_block(streamer: Streamer, key: Hashable, entries: Sequence[Entry]) -> Any:

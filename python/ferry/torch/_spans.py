@@ -1,5 +1,6 @@
 """Finds the memory behind tensors, so that it can be replaced while the tensors stay the same."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, NamedTuple
 
@@ -104,11 +105,9 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     """Where in its storage a tensor's elements begin and end."""
     if tensor.numel() == 0:
         return 0, 0
-    first = tensor.storage_offset()
-    last = first + sum(
-        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return first * tensor.element_size(), (last + 1) * tensor.element_size()
+    first, strides, size = tensor.storage_offset(), tensor.stride(), tensor.element_size()
+    last = first + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return first * size, (last + 1) * size
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -143,6 +143,7 @@ class Entry(_absent.Owner):
         self._arrival: tuple[_devices.Upload, int] | None = None
         self._departure: tuple[_devices.Download, int] | None = None
         self._stream: Any = None
+        self._last_placeholder: tuple[Geometry, torch.Tensor] | None = None
 
     @staticmethod
     def of(tensor: torch.Tensor, server: Server | None = None) -> "Entry":
@@ -316,12 +317,17 @@ class Entry(_absent.Owner):
                 _absent.mark_absent(wrapper, self)
         for tensor, member in self.members():
             if member.placeholder is None:
-                member.placeholder = _compat.placeholder(
-                    member.geometry, self.device, _absent.NO_ADDRESS
-                )
+                member.placeholder = self._placeholder_for(member.geometry)
             _absent.mark_absent(tensor, self)
             _compat.assign_data(tensor, member.placeholder)
         self.is_present = False
+
+    def _placeholder_for(self, geometry: Geometry) -> torch.Tensor:
+        # Each step of training saves the same view of a weight again.
+        if self._last_placeholder is None or self._last_placeholder[0] != geometry:
+            made = _compat.placeholder(geometry, self.device, _absent.NO_ADDRESS)
+            self._last_placeholder = geometry, made
+        return self._last_placeholder[1]
 
     # Bytes
 

@@ -25,6 +25,7 @@ class Streamer(abc.ABC):
         room: The GPU memory for the entries. Those that views hold are outside it.
         headroom: The part of the room that prefetching leaves free, for gradients or gathered rows.
         waiting_bytes: What gradients take of the room before they become entries.
+        holder: The caller's note of its last `hold`. It is None once anything may have left since.
         rows: The rows of tables that are kept in the room while no whole entry needs it.
     """
 
@@ -35,6 +36,7 @@ class Streamer(abc.ABC):
         self.room = room
         self.headroom = self.waiting_bytes = 0
         self.rows = RowCache()
+        self.holder: object = None
         self.is_asleep = False
         # The original size of what has been uploaded since the model was last called.
         self.bytes_this_pass = 0
@@ -154,7 +156,7 @@ class Streamer(abc.ABC):
         of None leaves this use out of the learned order.
         """
         self.require_usable()
-        is_prepared = key is None or not entries or key == self._prepared
+        is_prepared = key in (None, self._prepared) or all(each.is_present for each in entries)
         if entries and key is not None:
             self.note_use(key, [entry.locator or weakref.ref(entry) for entry in entries])
         self._take_back_unshared()
@@ -191,6 +193,7 @@ class Streamer(abc.ABC):
             if is_final or not entry.is_present or not (entry in keeping or entry.is_shared())
         ]
         if free:
+            self.holder = None
             self.release([entry for entry in free if entry.is_present])
             self._held = [entry for entry in self._held if entry not in free]
 
@@ -263,7 +266,7 @@ class Streamer(abc.ABC):
     def _put_away(self, entries: Sequence[Entry]) -> None:
         if not entries:
             return
-        absent, self._prepared = [], None
+        absent, self._prepared, self.holder = [], None, None
         for entry in entries:
             if entry.is_present and not self._is_unshared(entry):
                 if entry not in self._shared:
@@ -401,7 +404,7 @@ class Streamer(abc.ABC):
 
     def settle(self) -> list[Entry]:
         """All the entries, each with its members up to date and no upload on its way."""
-        self._addressed, self._held = {}, []
+        self._addressed, self._held, self.holder = {}, [], None
         self.rows.clear()
         self._put_away([entry for entry in self.entries if entry.is_present])
         for entry in [entry for entry in self.entries if entry.host and entry.host.factors]:
@@ -413,3 +416,4 @@ class Streamer(abc.ABC):
     def close(self) -> None:
         self._loaded, self._shared, self._uses, self._order = {}, set(), {}, _schedule.Order([])
         self._addressed, self._shared_at_last_pass, self._held = {}, set(), []
+        self.holder = None
