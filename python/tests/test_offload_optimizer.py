@@ -230,6 +230,27 @@ def test_in_backward_refuses_changes_that_come_too_late(device, change):
 
 
 @pytest.mark.parametrize("blocks", [None, 4])
+@pytest.mark.parametrize("way", ["view", "subclass"])
+def test_in_backward_waits_with_a_weight_whose_reads_it_cannot_see(device, blocks, way):
+    def step(run):
+        model, weight = run.model, run.model.blocks[-1].down.weight
+        if way == "subclass":
+            _absent.set_own_class(weight, type("Marked", (nn.Parameter,), {}))
+        read = weight.detach() if way == "view" else weight
+
+        def first_block(x):
+            return model.blocks[0](x) * read.detach().sum()
+
+        x = torch.ones(3, 64, device=device)
+        x = torch.utils.checkpoint.checkpoint(first_block, x, use_reentrant=False)
+        model.blocks[-1](model.blocks[-2](x)).sum().backward()
+        run.optimizer.step()
+        return run
+
+    step(Run(device, blocks, "in backward")).assert_same_as(step(Run(device)))
+
+
+@pytest.mark.parametrize("blocks", [None, 4])
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("way", ["detach", "data", "no_grad"])
 def test_in_backward_refuses_to_recompute_from_a_stepped_weight(device, blocks, is_reentrant, way):

@@ -10,7 +10,7 @@ from typing import Any, Final
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ferry.torch import _absent, _compat, _devices, _gradients, _spans
+from ferry.torch import _absent, _compat, _devices, _gradients, _models, _spans
 
 _NOT_KEPT: Final = (
     "ferry.torch: with in_backward=True, each gradient is used at once and not kept, so it cannot "
@@ -99,6 +99,18 @@ def _is_spent(weight: torch.Tensor) -> bool:
     return weight.grad is not None and isinstance(_absent.owner_of(weight.grad), _Spent)
 
 
+@_compat.on_bare_tensors
+def _can_be_guarded(weight: torch.Tensor) -> bool:
+    """Whether `_Stepped` would see every later read, as it would not one through a view."""
+    if _absent.own_class(weight) is not torch.nn.Parameter:
+        return False
+    for placement in _models.all_placements():
+        with (streamer := placement.streamer).lock:
+            if (entry := streamer.entry_of(weight)) is not None:
+                return len(entry.members()) == 1 and not entry.is_shared()
+    return _compat.other_users(weight) == 0
+
+
 def _options_of(optimizer: Any) -> list[dict[str, Any]]:
     def mark(value: Any) -> Any:
         # Reading a learning rate that is a tensor would wait for the GPU.
@@ -138,6 +150,8 @@ class InBackward:
         # A strong reference would look to the streamer like a call that is using the weight.
         self._ready: list[tuple[weakref.ref[torch.Tensor], Any]] = []
         self._ready_bytes = 0
+        # These wait for the end of the pass, which may still read them unseen.
+        self._last: list[tuple[weakref.ref[torch.Tensor], Any]] = []
         self._stepped = WeakIdKeyDictionary()
         self._lock = threading.RLock()
         weakref.finalize(step.__self__, self._close)  # type: ignore[attr-defined]
@@ -179,11 +193,20 @@ class InBackward:
                 self._options = _options_of(self._optimizer())
             with _compat.without_subclasses():
                 device, nbytes = weight.device, weight.nbytes
+            _compat.after_backward_pass(self._step_rest)
+            made = weakref.ref(weight), _devices.current_stream(device)
+            if not _can_be_guarded(weight):
+                self._last.append(made)
+                return
             if (limit := self._limit()) is not None and self._ready_bytes + nbytes > limit(device):
                 self._step_ready()
-            self._ready.append((weakref.ref(weight), _devices.current_stream(device)))
+            self._ready.append(made)
             self._ready_bytes += nbytes
-            _compat.after_backward_pass(self._step_ready)
+
+    def _step_rest(self) -> None:
+        with self._lock:
+            self._ready, self._last = self._ready + self._last, []
+            self._step_ready()
 
     def _step_ready(self) -> None:
         with self._lock:
@@ -234,4 +257,4 @@ class InBackward:
                 if _absent.own_class(weight) is _Stepped:
                     _absent.set_own_class(weight, torch.nn.Parameter)
             self._stepped.clear()
-            self._ready, self._ready_bytes = [], 0
+            self._ready, self._last, self._ready_bytes = [], [], 0
