@@ -4,9 +4,7 @@ Usage: offload.py weights|sleep|load [FOLDER]. It needs `pip install transformer
 accelerate diffusers`, and for `load` a folder with room for 5 GB.
 """
 
-import concurrent.futures
 import gc
-import multiprocessing
 import statistics
 import sys
 import tempfile
@@ -19,6 +17,7 @@ import transformers
 from diffusers.hooks import apply_group_offloading
 from measure import Case, finished, link_speed, pinned_upload, race, resident_bytes, seconds, start
 from models import DEVICE, bytes_of, make_model, make_tokens
+from processes import Phase, Processes
 
 import ferry
 import ferry.torch
@@ -72,7 +71,7 @@ def seconds_per_pass(model: Any, tokens: Any, passes: int = 3) -> float:
     return statistics.median(seconds(run) for _ in range(3)) / passes
 
 
-def run_offloaded(name: str) -> Offloaded:
+def run_offloaded(_: Phase, name: str) -> Offloaded:
     model = make_blocks(DEVICE)
     few, many = make_tokens(MODEL, FEW_TOKENS), make_tokens(MODEL, MANY_TOKENS)
     expected = [output_of(model, tokens).cpu() for tokens in (few, many)]
@@ -96,11 +95,10 @@ def measure_weights() -> None:
     print(
         f"\n{nbytes / 1e9:.2f} GB in a budget of three blocks, on a link of {link / 1e9:.1f} GB/s"
     )
+    # A process of its own shows each one's host memory, and its first set-up.
+    processes = Processes()
     for name in OFFLOADERS:
-        # A process of its own shows each one's host memory, and its first set-up.
-        spawn = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
-            result = pool.submit(run_offloaded, name).result()
+        result = processes.measure(run_offloaded, name).result
         print(
             f"  {name:<26}few tokens {nbytes / result.few_tokens_seconds / link:.2f} of the link, "
             f"many {result.many_tokens_slowdown:.2f} of the resident time, "

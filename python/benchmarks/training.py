@@ -31,7 +31,8 @@ ADAMW = {"lr": 1e-4, "fused": True}
 # Fused attention's gradients differ from run to run. So the first steps take PyTorch's slower,
 # deterministic kernels and are verified, and the others take the usual ones and are timed.
 VERIFIED_STEPS = 2
-TIMED_STEPS = 3
+# The first of these loads other kernels, and does not count.
+TIMED_STEPS = 4
 SAMPLES_PER_WEIGHT = 4096
 # Clipping may add the norm up in another order, and then a few updates round the other way.
 CLIPPING_TOLERANCE = 0.1
@@ -198,7 +199,7 @@ def train(phase: Phase, contender: str, work: Work) -> Trained:
     times = [seconds(functools.partial(step, batch)) for batch in batches[VERIFIED_STEPS:]]
     phase(None)
     updates = samples - initial
-    return Trained(statistics.median(times), losses, checksums, updates, str(setup.handle))
+    return Trained(statistics.median(times[1:]), losses, checksums, updates, str(setup.handle))
 
 
 def trained(contender: str, work: Work) -> Measured[Trained]:
