@@ -29,6 +29,8 @@ class Checkpointed(Network):
         x = self.embed(tokens)
         if self.how == "all at once":
             x = checkpoint(nn.Sequential(*self.blocks), x, use_reentrant=False)
+        elif self.how == "reentrant, at once":
+            x = checkpoint(nn.Sequential(*self.blocks), x, use_reentrant=True)
         elif self.how in ("each block", "reentrant"):
             for block in self.blocks:
                 x = checkpoint(block, x, use_reentrant=self.how == "reentrant")
@@ -64,6 +66,16 @@ def test_gradients_are_identical_and_leave_the_gpu(device, how, blocks, loaded):
     # The gradient that is being made is extra, and so is the block before one that recomputes.
     assert loaded.peak <= (blocks + 1.5) * BLOCK
     assert_same_state(gradients_of(model), gradients_of(resident))
+
+
+@pytest.mark.parametrize("how", ["each block", "reentrant", "all at once", "reentrant, at once"])
+def test_recomputed_blocks_leave_without_a_wait_for_the_device(device, how, loaded):
+    model, _, _ = pair(lambda: Checkpointed(how), device, 4 * BLOCK)
+    for seed in range(3):
+        model.zero_grad()
+        loaded.reset()
+        loss_of(model, device, seed).backward()
+    assert loaded.device_waits == 0
 
 
 @pytest.mark.parametrize("how", [None, "each block"])

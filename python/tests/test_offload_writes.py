@@ -9,6 +9,7 @@ from models import Block, Network, Quantised, nbytes, nn, quantise, seeded, toke
 from support import assert_same_state, interrupted_at, require
 
 import ferry.torch
+from ferry.torch import _absent, _store
 
 BLOCK = nbytes(Block())
 
@@ -415,3 +416,20 @@ def test_a_capture_is_refused(cuda_torch):
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         model(x + 0)
     assert_same_state(model(x), seeded(Network).cuda()(x))
+
+
+def test_a_view_that_another_thread_takes_as_a_weight_leaves_is_seen(device, monkeypatch):
+    model, views = seeded(Network), []
+    ferry.torch.offload(model, nbytes(Block()), device=device)
+    make_absent = _store.make_absent
+
+    def after_a_view(entries):
+        if not views and _absent.owner_of(model.blocks[2].up.weight) is None:
+            views.append(model.blocks[2].up.weight.detach())
+        make_absent(entries)
+
+    monkeypatch.setattr(_store, "make_absent", after_a_view)
+    with torch.no_grad():
+        model(tokens(device))
+        views.pop().fill_(7)
+        assert (model.blocks[2].up.weight == 7).all()

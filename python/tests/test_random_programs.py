@@ -15,7 +15,7 @@ from support import assert_same_state, interrupted_at
 
 import ferry.torch
 
-SEEDS = range(int(os.environ.get("FERRY_PROGRAMS", "12")))
+SEEDS = range(int(os.environ.get("FERRY_PROGRAMS", "16")))
 
 
 class Statistics(nn.Module):

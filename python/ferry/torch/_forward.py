@@ -64,8 +64,9 @@ def wrap(placement: Placement, module: torch.nn.Module, model_turn: Any) -> Any:
     def after(taken: list[Entry], result: Any, *, has_failed: bool) -> None:
         with streamer.lock:
             if placement.blocks:
-                placement.entries_in(_models.slots_of(holders), known=taken)
-                for entry in taken if torch.is_grad_enabled() else ():
+                used = [*taken, *streamer.held] if is_block else taken
+                placement.entries_in(_models.slots_of(holders), known=used)
+                for entry in used if torch.is_grad_enabled() else ():
                     entry.note_cpp_references(from_dispatcher=False)
                 streamer.release(taken, result)
                 if not has_failed:

@@ -58,7 +58,7 @@ class Streamer(abc.ABC):
         self._addressed: dict[Entry, torch.Tensor] = {}
         # What the backward pass is using. Nothing marks the end of a block there, so these stay
         # until it asks for other entries, or ends.
-        self._held: list[Entry] = []
+        self.held: list[Entry] = []
 
     @abc.abstractmethod
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -168,7 +168,7 @@ class Streamer(abc.ABC):
         for entry in entries:
             if entry.flat is None and entry.host and type(entry.host.array) is torch.Tensor:
                 self._receive_exported(entry, entry.host.array)
-        _store.finish_uploads([entry for entry in entries if entry.flat is None])
+        _store.finish_uploads(dict.fromkeys(each for each in entries if each.flat is None))
         for entry in entries:
             entry.use_on(stream)
         absent = [entry for entry in entries if not entry.is_present]
@@ -180,22 +180,22 @@ class Streamer(abc.ABC):
 
     def hold(self, key: Hashable, entries: Sequence[Entry]) -> None:
         """As `acquire`, until the next `hold` or `let_go`."""
-        if not all(entry.is_present and entry in self._held for entry in entries):
+        if not all(entry.is_present and entry in self.held for entry in entries):
             self.let_go(keeping=entries)
-            self.acquire(key, entries, self._held)
+            self.acquire(key, entries, self.held)
 
     @_compat.on_bare_tensors
     def let_go(self, *, keeping: Sequence[Entry] = (), is_final: bool = False) -> None:
         """Releases what `hold` took, except what an operation that is under way has views of."""
         free = [
             entry
-            for entry in dict.fromkeys(self._held)
+            for entry in dict.fromkeys(self.held)
             if is_final or not entry.is_present or not (entry in keeping or entry.is_shared())
         ]
         if free:
             self.holder = None
             self.release([entry for entry in free if entry.is_present])
-            self._held = [entry for entry in self._held if entry not in free]
+            self.held = [entry for entry in self.held if entry not in free]
 
     def _receive_exported(self, entry: Entry, array: torch.Tensor) -> None:
         """The program may have written the tensors of a state_dict since the last use."""
@@ -277,7 +277,13 @@ class Streamer(abc.ABC):
             elif entry.is_loaded():
                 self._loaded[entry] = entry.nbytes
                 absent.append(entry)
+        leaving = [entry for entry in absent if entry.is_present]
         _store.make_absent(absent)
+        # Another thread may have taken a view since the check.
+        for entry in [each for each in leaving if _compat.other_users(each.on_gpu())]:
+            _store.make_present([entry])
+            self.start_shared(entry)
+            absent = [each for each in absent if each is not entry]
         if not self._shared.isdisjoint(absent):
             # Whoever had a view may have queued work on any stream.
             _devices.synchronize(self.device)
@@ -294,7 +300,8 @@ class Streamer(abc.ABC):
         self._shared.discard(entry)
 
     def _evict(self, entry: Entry) -> None:
-        if entry.is_present:
+        # An interruption can leave an absent entry among the shared ones.
+        if entry.is_present or entry in self._shared:
             self._put_away([entry])
         if not entry.is_present:
             entry.write_back()
@@ -308,7 +315,7 @@ class Streamer(abc.ABC):
         Returns whether there was room for all of that.
         """
         needed = [entry for entry in needed if entry not in self._shared]
-        in_use = {*needed, *(entry for entry in self._held if entry in self._loaded)}
+        in_use = {*needed, *(entry for entry in self.held if entry in self._loaded)}
         if self.rows.nbytes and sum(each.nbytes for each in in_use) > self.room - self.rows.nbytes:
             self.rows.clear()
         expected = map(self._to_prefetch, self._order.expected())
@@ -366,7 +373,7 @@ class Streamer(abc.ABC):
 
     def leave_room_for_gradients(self) -> None:
         """Sets aside a third of the room, or less if the next block could not be prefetched."""
-        held = sum(entry.nbytes for entry in set(self._held))
+        held = sum(entry.nbytes for entry in set(self.held))
         self.headroom = max(1, min(self.room // 3, self.room - 2 * held))
 
     # Leaving the GPU
@@ -404,7 +411,7 @@ class Streamer(abc.ABC):
 
     def settle(self) -> list[Entry]:
         """All the entries, each with its members up to date and no upload on its way."""
-        self._addressed, self._held, self.holder = {}, [], None
+        self._addressed, self.held, self.holder = {}, [], None
         self.rows.clear()
         self._put_away([entry for entry in self.entries if entry.is_present])
         for entry in [entry for entry in self.entries if entry.host and entry.host.factors]:
@@ -415,5 +422,5 @@ class Streamer(abc.ABC):
 
     def close(self) -> None:
         self._loaded, self._shared, self._uses, self._order = {}, set(), {}, _schedule.Order([])
-        self._addressed, self._shared_at_last_pass, self._held = {}, set(), []
+        self._addressed, self._shared_at_last_pass, self.held = {}, set(), []
         self.holder = None
