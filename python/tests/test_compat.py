@@ -209,3 +209,20 @@ def test_an_optimizer_chooses_the_same_kernels_for_an_absent_weight(monkeypatch)
     monkeypatch.setattr(module, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
     _absent.mark_absent(weight, None)
     assert module._default_to_fused_or_foreach([weight], False) == (False, True)
+
+
+@pytest.mark.skipif(not _compat.SHOWS_SAVING_HOOKS, reason="needs PyTorch 2.8")
+def test_each_run_of_a_checkpoint_has_hooks_of_its_own():
+    hooks = []
+
+    def function(x):
+        hooks.append(_compat.saving_hooks()[0])
+        return x.sin()
+
+    x = torch.ones(2, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(function, x, use_reentrant=False).sum().backward()
+    with torch.autograd.graph.save_on_cpu():
+        function(x)
+    assert list(map(_compat.is_checkpoints_hook, hooks)) == [True, True, False]
+    assert hooks[0] is not hooks[1]
+    assert (_compat.takes_lists(nn.Parameter), _compat.takes_lists(Quantised)) == (True, False)

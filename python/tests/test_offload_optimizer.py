@@ -236,6 +236,8 @@ def test_in_backward_waits_with_a_weight_whose_reads_it_cannot_see(device, block
         model, weight = run.model, run.model.blocks[-1].down.weight
         if way == "subclass":
             _absent.set_own_class(weight, type("Marked", (nn.Parameter,), {}))
+            # The optimizer looks at its weights again in each step.
+            run.optimizer.step()
         read = weight.detach() if way == "view" else weight
 
         def first_block(x):

@@ -55,6 +55,11 @@ def _is_stack(module: torch.nn.Module) -> bool:
     return max(collections.Counter(nested).values(), default=0) > 1
 
 
+def layers_among(modules: Iterable[torch.nn.Module]) -> set[torch.nn.Module]:
+    """Those that lie in a stack, and that gradient checkpointing usually takes one at a time."""
+    return {layer for stack in filter(_is_stack, modules) for layer in stack.children()}
+
+
 def _stays_whole(module: torch.nn.Module, tensors: list[torch.Tensor], budget: int) -> bool:
     if not _runs(module):
         return False

@@ -250,6 +250,11 @@ def saving_hooks() -> Any:
     return _C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def is_checkpoints_hook(pack: Any) -> bool:
+    """Whether this packs tensors for either run of a checkpoint with `use_reentrant=False`."""
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
 def saved_by(node: Any) -> Iterator[torch.Tensor]:
     """The tensors that a node of the graph holds for the backward pass. It runs no hook."""
     for name in dir(node):
@@ -283,6 +288,11 @@ def norm_being_clipped_to() -> float | None:
         if frame.f_code.co_name == "_clip_grads_with_norm_":
             return float(frame.f_locals["max_norm"])
     return None
+
+
+def takes_lists(kind: type) -> bool:
+    """Whether an optimizer steps a group as one list by default, if its weights are such."""
+    return kind in sys.modules["torch.optim.optimizer"]._foreach_supported_types
 
 
 def allow_in_lists(kind: type) -> None:

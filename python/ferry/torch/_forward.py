@@ -31,6 +31,7 @@ def wrap(placement: Placement, module: torch.nn.Module, model_turn: Any) -> Any:
     # Threads take turns with the model, and with each block. A module above the blocks holds no
     # lock while it runs, since it may call them from threads of its own.
     is_block = bool(holders) and not any(map(placement.blocks.get, list(module.modules())[1:]))
+    is_whole_layer = is_block and module in placement.layers
     is_model, turn = model_turn is not None, model_turn or contextlib.nullcontext()
     block_lock = streamer.lock if is_block else contextlib.nullcontext()
 
@@ -58,7 +59,9 @@ def wrap(placement: Placement, module: torch.nn.Module, model_turn: Any) -> Any:
             streamer.acquire(key, entries, taken)
             if torch.is_grad_enabled():
                 placement.watch_gradients(slots)
-            return None, _saved_weights.during_block(streamer, id(module), entries)
+            return None, _saved_weights.during_block(
+                streamer, id(module), entries, is_layer=is_whole_layer
+            )
 
     @_compat.outside_compiler
     def after(taken: list[Entry], result: Any, *, has_failed: bool) -> None:

@@ -43,6 +43,11 @@ class _StateStreamer(OperationStreamer):
                 self.reserve(0)
 
 
+def _suits_lists(weight: torch.Tensor) -> bool:
+    is_usual = weight.is_cuda and _compat.takes_lists(_absent.own_class(weight))
+    return bool(is_usual or not weight.requires_grad)
+
+
 class _Stepper:
     """Stands behind one optimizer's `step`."""
 
@@ -50,6 +55,7 @@ class _Stepper:
         self._optimizer = weakref.ref(optimizer)
         self.streamers: dict[torch.device, _StateStreamer] = {}
         self._lenders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._overrides: dict[int, dict[str, Any]] = {}
         self._in_backward = (
             InBackward(self._step_weights, self._limit, optimizer) if in_backward else None
         )
@@ -85,6 +91,14 @@ class _Stepper:
                 if placement not in self._lenders and any(map(lender.entry_of, weights)):
                     self._lenders.add(placement)
                     self._streamer_on(lender.device).room = placement.lend_room(self)
+        # Lists round differently, and one weight can keep its whole group from using them.
+        self._overrides = {
+            position: {"foreach": False}
+            for position, group in enumerate(self.optimizer.param_groups)
+            if group.get("foreach", False) is None
+            and not group.get("fused")
+            and not all(map(_suits_lists, group["params"]))
+        }
         on_gpu = list(filter(_devices.is_on_gpu, weights))
         for device in {weight.device for weight in on_gpu}:
             here = (weight for weight in on_gpu if weight.device == device)
@@ -155,8 +169,10 @@ class _Stepper:
         part = object.__new__(type(optimizer))
         vars(part).update(vars(optimizer))
         groups = (
-            group | {"params": [each for each in group["params"] if id(each) in numbers]}
-            for group in optimizer.param_groups
+            group
+            | self._overrides.get(position, {})
+            | {"params": [each for each in group["params"] if id(each) in numbers]}
+            for position, group in enumerate(optimizer.param_groups)
         )
         part.param_groups = [group for group in groups if group["params"]]
         with _compat.without_subclasses():

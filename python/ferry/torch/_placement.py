@@ -122,6 +122,7 @@ class Placement:
     Attributes:
         blocks: For each module that must have weights present, the modules that hold them. It is
             empty once the model is no longer offloaded.
+        layers: The modules that the model repeats.
     """
 
     def __init__(
@@ -178,6 +179,7 @@ class Placement:
         self.streamer.rows.allowances = {id(module): spare // len(experts) for module in experts}
         self._adapters = {id(each) for span in division.adapters for each in span.tensors}
         self._modules = list(held)
+        self.layers = _blocks.layers_among(held)
         self._homes = {
             (module, name): _devices.CPU if each.is_meta else each.device
             for module in held

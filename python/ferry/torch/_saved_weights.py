@@ -6,6 +6,7 @@ backward pass brings back a whole block when it first asks for what the block sa
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ import torch
 from ferry.torch import _compat, _models, _spans
 from ferry.torch._store import Entry
 from ferry.torch._streaming import Streamer
+
+_SEEN_HOOKS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Saved:
@@ -183,9 +186,26 @@ def hold_for_backward(streamer: Streamer, key: Hashable, entries: list[Entry]) -
     _Use(streamer, backward_key(key), entries).hold()
 
 
-def during_block(streamer: Streamer, key: Hashable, entries: Sequence[Entry]) -> Any:
+def _begins_checkpoint() -> bool:
+    """Whether this is the first layer under a checkpoint's hooks, and so usually the only one.
+
+    Such a layer needs no hooks of ferry's, which would take much of a step's time on the CPU. Its
+    first run saves nothing, and its weights are held from its second run until its gradients exist.
+    """
+    hooks = _compat.saving_hooks() if torch.is_grad_enabled() else None
+    if hooks is None or not _compat.is_checkpoints_hook(hooks[0]) or hooks[0] in _SEEN_HOOKS:
+        return False
+    _SEEN_HOOKS.add(hooks[0])
+    return True
+
+
+def during_block(
+    streamer: Streamer, key: Hashable, entries: Sequence[Entry], *, is_layer: bool
+) -> Any:
     """The context in which to run a block whose entries are present."""
-    return _Block(streamer, key, entries, may_pack=True) if entries else contextlib.nullcontext()
+    if not entries:
+        return contextlib.nullcontext()
+    return _Block(streamer, key, entries, may_pack=not (is_layer and _begins_checkpoint()))
 
 
 def during_operation(streamer: Streamer, entries: Sequence[Entry]) -> Any:
