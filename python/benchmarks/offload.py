@@ -4,6 +4,7 @@ Usage: offload.py weights|sleep|load [FOLDER]. It needs `pip install transformer
 accelerate diffusers`, and for `load` a folder with room for 5 GB.
 """
 
+import ctypes
 import gc
 import statistics
 import sys
@@ -80,6 +81,8 @@ def run_offloaded(_: Phase, name: str) -> Offloaded:
     model.cpu()
     set_up = seconds(lambda: OFFLOADERS[name](model))
     gc.collect()
+    # glibc may keep the memory that the weights had on the CPU, whichever way has freed it.
+    ctypes.CDLL(None).malloc_trim(0)
     torch.cuda.reset_peak_memory_stats()
     few_seconds = seconds_per_pass(model, few)
     host, peak = resident_bytes() - before, torch.cuda.max_memory_allocated()
