@@ -20,7 +20,7 @@ def main() -> None:
         bars = axes.barh([place - 0.2, place + 0.2], rates, 0.38, color=["#0b6bcb", "#9aa3ad"])
         axes.bar_label(bars, [f"{our_rate}  {ours}", f"{their_rate}  {theirs}"], padding=4)
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
-    axes.set(xlim=(0, 70), xticks=[], title="GB/s for 1 GiB of ordinary memory (H100, PCIe 5)")
+    axes.set(xlim=(0, 70), xticks=[], title="GB/s for 1 GiB of ordinary memory (H200, PCIe 5)")
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
