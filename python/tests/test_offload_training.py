@@ -1,17 +1,18 @@
 """Trains an offloaded model beside a resident one, and requires the same bits."""
 
 import gc
+import itertools
 import pathlib
 import weakref
 
 import pytest
 from gradients import assert_same_weights, gradients_of, loss_of, needs_training
 from models import Block, Network, nbytes, nn, quantise, seeded, tokens, torch
-from support import assert_same_state, torchrun
+from support import assert_same_state, interrupted_at, torchrun
 from torch.utils.checkpoint import checkpoint
 
 import ferry.torch
-from ferry.torch import _absent
+from ferry.torch import _absent, _compat
 
 pytestmark = needs_training
 BLOCK = nbytes(Block())
@@ -307,3 +308,17 @@ def test_too_little_host_memory_for_the_gradients(device, monkeypatch):
 
 def test_two_ranks_under_distributed_data_parallel():
     assert torchrun(2, pathlib.Path(__file__).with_name("ddp_job.py")).count("all agree") == 2
+
+
+def test_ctrl_c_anywhere_in_a_pass_leaves_no_hooks_behind(device):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    ferry.torch.offload(model, nbytes(model[0]), device=device)
+    for line in itertools.count():
+        result = None
+        with interrupted_at(line):
+            result = model[0](model[1].bias * 2)
+        assert _compat.saving_hooks() is None
+        assert torch.is_autocast_cache_enabled()
+        if result is not None:
+            break
+    assert line > 100

@@ -81,13 +81,14 @@ def wrap(placement: Placement, module: torch.nn.Module, model_turn: Any) -> Any:
         # A backward pass from inside must run on this thread, which holds the locks.
         with turn, block_lock, torch.autograd.set_multithreading_enabled(False):
             taken: list[Entry] = []
-            result = None
+            result = saving = None
             try:
                 call, saving = before(taken, args, kwargs)
                 with saving:
                     result = run(*args, **kwargs) if call is None else call()
                 after(taken, result, has_failed=False)
             except BaseException:
+                _saved_weights.after_failure(saving)
                 after(taken, result, has_failed=True)
                 raise
             return result

@@ -79,7 +79,7 @@ class OperationStreamer(Streamer):
         self, function: Any, args: Any, kwargs: dict[str, Any], key: Any, entries: list[Entry]
     ) -> Any:
         taken: list[Entry] = []
-        result = views = None
+        result = views = saving = None
         try:
             self.acquire(key, entries, taken)
             self._show_arguments(args, kwargs)
@@ -88,7 +88,7 @@ class OperationStreamer(Streamer):
                 args = views = _as_views(args)
             if torch.is_grad_enabled():
                 self.gradients.watch(_absent.tensors_in((args, kwargs)))
-            with _saved_weights.during_operation(self, entries):
+            with (saving := _saved_weights.during_operation(self, entries)):
                 result = function(*args, **kwargs)
             if _is_collective(function) and any(entry.is_exported() for entry in entries):
                 _compat.wait_for_collective(result)
@@ -98,6 +98,7 @@ class OperationStreamer(Streamer):
                 entry.note_cpp_references(from_dispatcher=from_dispatcher)
             self.release(taken, (result, views))
         except BaseException:
+            _saved_weights.after_failure(saving)
             self.release(taken, (result, views))
             raise
         self.prefetch()

@@ -112,14 +112,20 @@ class _Block:
         # Autocast would keep its converted copy of every weight until its own block ends.
         torch.set_autocast_cache_enabled(False)
         if self._packs:
-            self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
-            self._hooks.__enter__()
+            self._hooks().__enter__()
+
+    def _hooks(self) -> Any:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def restore_thread(self) -> None:
+        """Undoes as much of `__enter__` as is still in force."""
+        if self._packs and (hooks := _compat.saving_hooks()) and hooks[0] == self._pack:
+            self._hooks().__exit__()
+        torch.set_autocast_cache_enabled(self._was_caching)
 
     @_compat.outside_compiler
     def __exit__(self, *_: object) -> None:
-        if self._packs:
-            vars(self).pop("_hooks").__exit__()
-        torch.set_autocast_cache_enabled(self._was_caching)
+        self.restore_thread()
         if conversions := self._use.entries[len(self._weights) :]:
             with self._streamer.lock:
                 self._streamer.expect_entries(self._use.key, self._use.entries)
@@ -166,6 +172,13 @@ class _Block:
         shape = (tensor if base is None else base).shape
         weights = (each for entry in self._weights for each, _ in entry.members())
         return any(each.dtype is torch.float32 and each.shape == shape for each in weights)
+
+
+@_compat.outside_compiler
+def after_failure(context: Any) -> None:
+    """Ctrl-C can cut the start or the end of a block's context short, and leave its hooks set."""
+    if isinstance(context, _Block):
+        context.restore_thread()
 
 
 def require_supported() -> None:
