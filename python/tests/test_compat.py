@@ -223,6 +223,22 @@ def test_each_run_of_a_checkpoint_has_hooks_of_its_own():
     torch.utils.checkpoint.checkpoint(function, x, use_reentrant=False).sum().backward()
     with torch.autograd.graph.save_on_cpu():
         function(x)
-    assert list(map(_compat.is_checkpoints_hook, hooks)) == [True, True, False]
+    assert list(map(_compat.is_checkpoint_hook, hooks)) == [True, True, False]
     assert hooks[0] is not hooks[1]
-    assert (_compat.takes_lists(nn.Parameter), _compat.takes_lists(Quantised)) == (True, False)
+    assert list(map(_compat.supports_foreach, (nn.Parameter, Quantised))) == [True, False]
+
+
+def test_inference_mode_is_left_and_lists_are_copied():
+    targets = [torch.zeros(2), torch.zeros(3)]
+    _compat.copy_each(targets, [torch.ones(2), torch.full((3,), 2.0)])
+    assert torch.cat(targets).tolist() == [1, 1, 2, 2, 2]
+    with torch.inference_mode():
+        with _compat.outside_inference_mode():
+            assert not torch.ones(1).is_inference()
+        assert torch.ones(1).is_inference()
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
+def test_a_cuda_build_has_the_calls_for_streams():
+    assert callable(torch._C._cuda_getCurrentStream)
+    assert callable(torch._C._cuda_getDevice)

@@ -40,8 +40,8 @@ class compressed_upload {
   /// Fills the chunk's buffer from pinned memory.
   void fetch(std::size_t index, cudaStream_t stream, const tuning& limits) const {
     const fetched_tiles& wanted = contents_[index];
-    // A kernel would have to wait for a free multiprocessor, so a few parts get a DMA each. But a
-    // DMA waits for those of other streams, which would take far longer than a few rows do.
+    // A kernel would have to wait for a free multiprocessor, so a few parts get a DMA each. A small
+    // copy still goes by kernel, since its DMA would queue behind the large ones of other streams.
     constexpr std::size_t few_parts = 8;
     const bool is_small = chunks_.size() == 1 && wanted.bytes() <= 256 * kib;
     stream_copier copier(

@@ -73,7 +73,7 @@ def mark_absent(tensor: torch.Tensor, owner: Owner) -> None:
 
 def mark_present(tensor: torch.Tensor) -> None:
     if isinstance(tensor, _Absent):
-        tensor.__class__ = type(tensor).__bases__[0]
+        tensor.__class__ = own_class(tensor)
     vars(tensor).pop(_OWNER, None)
 
 

@@ -128,8 +128,8 @@ class _SavedTensors:
 
     def _finish_download(self, wanted: set[Entry]) -> None:
         transfer, reference, _ = self._downloads.popleft()
-        array = transfer.take(0)
-        entry = reference()
+        transfer.wait()
+        [array], entry = transfer.arrays, reference()
         # The backward pass may have used the entry meanwhile, and so may have written it.
         if entry is not None and entry.host is not None and entry.host.array is array:
             if entry in wanted:

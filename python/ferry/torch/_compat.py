@@ -127,7 +127,7 @@ def _become(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def current_stream(device: int) -> Any:
-    """As `torch.cuda.current_stream`, which takes ten times as long to make a new object."""
+    """As `torch.cuda.current_stream`, but it reuses the objects, which are slow to make."""
     return _stream_object(*_C._cuda_getCurrentStream(device))
 
 
@@ -138,7 +138,7 @@ def _stream_object(number: int, device: int, kind: int) -> Any:
 
 @contextlib.contextmanager
 def on_stream(stream: Any) -> Iterator[None]:
-    """As `torch.cuda.stream`, in a fifth of the time."""
+    """As `torch.cuda.stream`, but it makes no new stream objects."""
     if stream is None:
         yield
         return
@@ -250,7 +250,7 @@ def saving_hooks() -> Any:
     return _C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def is_checkpoints_hook(pack: Any) -> bool:
+def is_checkpoint_hook(pack: Any) -> bool:
     """Whether this packs tensors for either run of a checkpoint with `use_reentrant=False`."""
     return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
 
@@ -290,8 +290,8 @@ def norm_being_clipped_to() -> float | None:
     return None
 
 
-def takes_lists(kind: type) -> bool:
-    """Whether an optimizer steps a group as one list by default, if its weights are such."""
+def supports_foreach(kind: type) -> bool:
+    """Whether optimizers use their `foreach` kernels by default for weights of this class."""
     return kind in sys.modules["torch.optim.optimizer"]._foreach_supported_types
 
 

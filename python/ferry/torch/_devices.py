@@ -119,7 +119,7 @@ def _side_streams(device: torch.device, is_upload: bool) -> Iterator[Any]:
 
 
 def _handle_of(stream: Any) -> int:
-    return _places.LEGACY_STREAM if stream is None else stream.cuda_stream or _places.LEGACY_STREAM
+    return _places.LEGACY_STREAM if stream is None else _places.handle_of(stream)
 
 
 def _start_copy(
@@ -162,12 +162,10 @@ class Download:
     def done(self) -> bool:
         return self._transfer is None or self._transfer.done()
 
-    def take(self, position: int) -> ferry.CompressedArray:
-        """Waits for the copy, and returns one of its arrays."""
+    def wait(self) -> None:
         if self._transfer is not None:
             self._transfer.wait()
             self._transfer = None
-        return self.arrays[position]
 
 
 @functools.cache
@@ -248,7 +246,8 @@ class Upload:
 class Hashing:
     """The 128-bit hashes of flat tensors, as they are after the current stream's queued work."""
 
-    # PyTorch does not know that a kernel writes their pinned memory, and would reuse it too soon.
+    # Each is kept alive until its kernel has ended. PyTorch does not know that the kernel writes
+    # its pinned memory, and would otherwise reuse that too soon.
     _running: Final[set["Hashing"]] = set()
 
     def __init__(self, flats: Sequence[torch.Tensor]) -> None:
@@ -260,13 +259,12 @@ class Hashing:
             self._sums = torch.empty(size=size, dtype=torch.int64, device=CPU)
             _core.hash(ranges, self._sums.data_ptr(), 0, None, _places.LEGACY_STREAM)
             return
+        # Asking also removes those that have ended.
         for each in list(self._running):
             each.done()
         self._sums = torch.empty(size=size, dtype=torch.int64, device=CPU, pin_memory=True)
-        scratch, handle = (
-            torch.empty(size=size, dtype=torch.int64, device=device),
-            _handle_of(stream),
-        )
+        scratch = torch.empty(size=size, dtype=torch.int64, device=device)
+        handle = _handle_of(stream)
         try:
             _core.hash(ranges, self._sums.data_ptr(), scratch.data_ptr(), device.index, handle)
             self._end = _core.Mark(handle, device.index)

@@ -17,7 +17,7 @@ STEPPED_IN_BACKWARD: Final = WeakIdKeyDictionary()
 
 
 def norms_of(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Their Euclidean norms, with the bits that `clip_grad_norm_` finds, which goes by type too."""
+    """Their Euclidean norms, taken by device and type as in `clip_grad_norm_`, for its bits."""
     norms: dict[int, torch.Tensor] = {}
     for kind in {(each.device, each.dtype) for each in gradients}:
         alike = [each for each in gradients if (each.device, each.dtype) == kind]
@@ -98,8 +98,9 @@ class Gradients:
             if weight in STEPPED_IN_BACKWARD:
                 return
             self._require_host_room()
-            # This one must wait, since autograd holds a view of it until this hook returns, and
-            # DistributedDataParallel reads it then. One batch leaves while the next is made.
+            # Only earlier gradients can leave now. Autograd holds a view of this one until the hook
+            # returns, and DistributedDataParallel reads it after that. A batch takes half of the
+            # headroom, so that one can leave while the next is made.
             if self._made_bytes + weight.nbytes > streamer.headroom // 2:
                 self._park_made()
             watched = self._watched[weight]

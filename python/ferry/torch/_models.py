@@ -99,11 +99,9 @@ def held_in(value: Any) -> Iterator[torch.Tensor]:
 
 def is_worth_taking(attribute: torch.Tensor) -> bool:
     """Whether a tensor that is no weight and no optimizer's state is treated like those."""
-    if _absent.owner_of(attribute) is not None:
-        return False
-    if (type(attribute) is torch.Tensor and attribute.ndim == 0) or not _spans.is_movable(
-        attribute
-    ):
+    # An optimizer has a scalar for each weight, and `is_movable` is slow.
+    is_scalar = type(attribute) is torch.Tensor and attribute.ndim == 0
+    if is_scalar or _absent.owner_of(attribute) is not None or not _spans.is_movable(attribute):
         return False
     leaves = _spans.leaves_of(attribute)
     if any(_absent.owner_of(leaf) or _spans.is_borrowed(leaf) for leaf in leaves):

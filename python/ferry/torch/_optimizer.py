@@ -18,7 +18,8 @@ from ferry.torch._streaming import Streamer
 _LARGEST_ROOM: Final = 1 << 30
 # With two moments for each weight, three batches then fit: one arrives, one steps and one leaves.
 _ROOM_OVER_BATCH: Final = 6
-# In the backward pass, batches lie far enough apart for two to do, and each costs the CPU time.
+# The backward pass computes between batches, so room for two is enough there. Larger batches are
+# fewer, and each takes CPU time.
 _ROOM_OVER_BATCH_IN_BACKWARD: Final = 4
 # How many tensors of its weight's size an optimizer keeps, where that is not two.
 _MOMENTS: Final = {"Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1, "SGD": 1}
@@ -43,8 +44,9 @@ class _StateStreamer(OperationStreamer):
                 self.reserve(0)
 
 
-def _suits_lists(weight: torch.Tensor) -> bool:
-    is_usual = weight.is_cuda and _compat.takes_lists(_absent.own_class(weight))
+def _allows_foreach(weight: torch.Tensor) -> bool:
+    """Whether PyTorch may still choose its `foreach` kernels for a group with this weight."""
+    is_usual = weight.is_cuda and _compat.supports_foreach(_absent.own_class(weight))
     return bool(is_usual or not weight.requires_grad)
 
 
@@ -91,13 +93,14 @@ class _Stepper:
                 if placement not in self._lenders and any(map(lender.entry_of, weights)):
                     self._lenders.add(placement)
                     self._streamer_on(lender.device).room = placement.lend_room(self)
-        # Lists round differently, and one weight can keep its whole group from using them.
+        # One weight can make PyTorch step its whole group without `foreach` kernels, which round
+        # differently. A batch that lacks that weight must then do without them too.
         self._overrides = {
             position: {"foreach": False}
             for position, group in enumerate(self.optimizer.param_groups)
             if group.get("foreach", False) is None
             and not group.get("fused")
-            and not all(map(_suits_lists, group["params"]))
+            and not all(map(_allows_foreach, group["params"]))
         }
         on_gpu = list(filter(_devices.is_on_gpu, weights))
         for device in {weight.device for weight in on_gpu}:

@@ -122,7 +122,7 @@ class Placement:
     Attributes:
         blocks: For each module that must have weights present, the modules that hold them. It is
             empty once the model is no longer offloaded.
-        layers: The modules that the model repeats.
+        layers: The modules in a list of like ones, such as a transformer's layers.
     """
 
     def __init__(
@@ -159,7 +159,8 @@ class Placement:
             if span.device != device or (leaving and span.nbytes and _is_part_of_storage(span))
         ]
         if leaving:
-            # Otherwise they would be cut from the blocks that parking has freed, and keep those.
+            # PyTorch would put the resident tensors into the large segments that parking has left
+            # in its cache, and could then never give those back.
             _devices.release_caches()
         self._moving = _on_device(moving, device, source, must_copy=True)
         _on_device([span for span in resident if span not in self._moving], device, source)
@@ -285,10 +286,8 @@ class Placement:
 
     @_compat.on_bare_tensors
     def watch_gradients(self, slots: list[_models.Slot]) -> None:
-        weights = [table[name] for _, table, name, is_weight in slots if is_weight]
-        trained = [
-            each for each in weights if each.requires_grad and id(each) not in self._adapters
-        ]
+        weights = (table[name] for _, table, name, is_weight in slots if is_weight)
+        trained = (each for each in weights if id(each) not in self._adapters)
         self.streamer.gradients.watch(trained, with_resident=True)
 
     def lend_room(self, borrower: object) -> int:

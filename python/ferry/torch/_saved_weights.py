@@ -16,6 +16,7 @@ from ferry.torch import _compat, _models, _spans
 from ferry.torch._store import Entry
 from ferry.torch._streaming import Streamer
 
+# The hooks of checkpoints under which a layer has run. Each run of a checkpoint makes new ones.
 _SEEN_HOOKS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -60,14 +61,14 @@ class _Use(NamedTuple):
 
     def hold(self) -> None:
         streamer, backward_pass = self.streamer, _compat.backward_pass()
-        # Each tensor that a block has saved asks again.
-        if streamer.holder == (self.entries, backward_pass):
+        # This is called for every tensor that the block has saved, and only the first has work.
+        if streamer.last_hold == (self.entries, backward_pass):
             return
         # The model may have been restored, or a weight replaced, since the forward pass.
         streamer.hold(self.key, [e for e in self.entries if e.is_loaded() or e.host])
         if backward_pass is not None:
             _compat.after_backward_pass(self.let_go)
-            streamer.holder = list(self.entries), backward_pass
+            streamer.last_hold = list(self.entries), backward_pass
 
     def let_go(self) -> None:
         with self.streamer.lock:
@@ -155,6 +156,7 @@ class _Block:
         return tensor
 
     def _is_streamed(self, leaf: torch.Tensor) -> bool:
+        # Most saved tensors are activations, which this rules out faster than `is_movable` would.
         if type(leaf) is torch.Tensor and self._streamer.entry_of(leaf) is None:
             return False
         return _spans.is_movable(leaf) and self._streamer.entry_of(leaf) is not None
@@ -206,7 +208,7 @@ def _begins_checkpoint() -> bool:
     first run saves nothing, and its weights are held from its second run until its gradients exist.
     """
     hooks = _compat.saving_hooks() if torch.is_grad_enabled() else None
-    if hooks is None or not _compat.is_checkpoints_hook(hooks[0]) or hooks[0] in _SEEN_HOOKS:
+    if hooks is None or not _compat.is_checkpoint_hook(hooks[0]) or hooks[0] in _SEEN_HOOKS:
         return False
     _SEEN_HOOKS.add(hooks[0])
     return True

@@ -241,7 +241,8 @@ class Entry(_absent.Owner):
     def was_only_used(self) -> bool:
         """Whether it is as `note_references` left it, and so neither shared nor in use.
 
-        That is the usual case, and this finds it several times as fast as asking in detail does.
+        That is the usual case. This finds it in one pass over the members, where `refresh`,
+        `is_shared` and `may_be_in_use` each make their own.
         """
         flat = self.flat
         if flat is None or self._is_asleep() or _compat.other_users(flat) != len(self._members):
@@ -307,14 +308,12 @@ class Entry(_absent.Owner):
         for tensor, member in self.members():
             _compat.assign_data(tensor, member.geometry.view_of(flat))
             _absent.mark_present(tensor)
-        if self._wrappers:
-            for wrapper in self.wrappers():
-                _absent.mark_present(wrapper)
+        for wrapper in self.wrappers():
+            _absent.mark_present(wrapper)
 
     def _point_at_placeholders(self) -> None:
-        if self._wrappers:
-            for wrapper in self.wrappers():
-                _absent.mark_absent(wrapper, self)
+        for wrapper in self.wrappers():
+            _absent.mark_absent(wrapper, self)
         for tensor, member in self.members():
             if member.placeholder is None:
                 member.placeholder = self._placeholder_for(member.geometry)
@@ -381,7 +380,8 @@ class Entry(_absent.Owner):
     def _finish_write_back(self) -> None:
         if self._departure is not None:
             (download, position), self._departure = self._departure, None
-            self.host = HostCopy(download.take(position), self.digest)
+            download.wait()
+            self.host = HostCopy(download.arrays[position], self.digest)
 
     def write_back(self) -> None:
         """Waits for all use of the absent entry, and brings the host copy up to date."""
@@ -432,6 +432,7 @@ def make_present(entries: Sequence[Entry]) -> None:
 
 
 def make_absent(entries: Iterable[Entry]) -> None:
+    """Points the members at placeholders. The entries keep their GPU memory."""
     with _compat.without_subclasses(), _compat.without_interception():
         for entry in entries:
             entry._point_at_placeholders()

@@ -24,8 +24,9 @@ class Streamer(abc.ABC):
     Attributes:
         room: The GPU memory for the entries. Those that views hold are outside it.
         headroom: The part of the room that prefetching leaves free, for gradients or gathered rows.
-        waiting_bytes: What gradients take of the room before they become entries.
-        holder: The caller's note of its last `hold`. It is None once anything may have left since.
+        waiting_bytes: The size of new gradients that await parking, and count against the room.
+        last_hold: The entries and the backward pass of the last `hold`, which its caller sets to
+            skip repeats. Releasing any entry resets it to None.
         rows: The rows of tables that are kept in the room while no whole entry needs it.
     """
 
@@ -36,12 +37,13 @@ class Streamer(abc.ABC):
         self.room = room
         self.headroom = self.waiting_bytes = 0
         self.rows = RowCache()
-        self.holder: object = None
+        self.last_hold: object = None
         self.is_asleep = False
         # The original size of what has been uploaded since the model was last called.
         self.bytes_this_pass = 0
         self._order = _schedule.Order([])
-        # The next use, if `prefetch` has started all that its `acquire` would.
+        # The use that is expected next, once `prefetch` has started every upload that fits. Its
+        # `acquire` then need not look ahead again.
         self._prepared: Hashable = None
         # No key may lead to the model. Its gradients lead here, by way of C++, where Python's
         # collector could not see the cycle.
@@ -193,7 +195,7 @@ class Streamer(abc.ABC):
             if is_final or not entry.is_present or not (entry in keeping or entry.is_shared())
         ]
         if free:
-            self.holder = None
+            self.last_hold = None
             self.release([entry for entry in free if entry.is_present])
             self.held = [entry for entry in self.held if entry not in free]
 
@@ -266,7 +268,7 @@ class Streamer(abc.ABC):
     def _put_away(self, entries: Sequence[Entry]) -> None:
         if not entries:
             return
-        absent, self._prepared, self.holder = [], None, None
+        absent, self._prepared, self.last_hold = [], None, None
         for entry in entries:
             if entry.is_present and not self._is_unshared(entry):
                 if entry not in self._shared:
@@ -411,7 +413,7 @@ class Streamer(abc.ABC):
 
     def settle(self) -> list[Entry]:
         """All the entries, each with its members up to date and no upload on its way."""
-        self._addressed, self.held, self.holder = {}, [], None
+        self._addressed, self.held, self.last_hold = {}, [], None
         self.rows.clear()
         self._put_away([entry for entry in self.entries if entry.is_present])
         for entry in [entry for entry in self.entries if entry.host and entry.host.factors]:
@@ -423,4 +425,4 @@ class Streamer(abc.ABC):
     def close(self) -> None:
         self._loaded, self._shared, self._uses, self._order = {}, set(), {}, _schedule.Order([])
         self._addressed, self._shared_at_last_pass, self.held = {}, set(), []
-        self.holder = None
+        self.last_hold = None

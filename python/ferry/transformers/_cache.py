@@ -51,7 +51,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
     def offload(self) -> None:
         """Frees the GPU memory of the chunks that were on their way down."""
         while self._downloads:
-            self._downloads[-1].take(0)
+            self._downloads[-1].wait()
             self._downloads.pop()
 
     def _whole(self, newest: list[torch.Tensor]) -> list[torch.Tensor]:
