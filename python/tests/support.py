@@ -4,7 +4,6 @@ import importlib
 import itertools
 import linecache
 import os
-import re
 import subprocess
 import sys
 import traceback
@@ -113,9 +112,9 @@ def interrupted_at(line):
         if "ferry/torch/" not in path or path.endswith(("_search.py", "_compat.py")):
             return None
         if event == "line" and next(lines) >= line:
-            # Python itself raises none before a `with` block's exit, or where nothing is called.
-            is_safe = re.search(r"with |try:|return \w+$", linecache.getline(path, frame.f_lineno))
-            if not is_safe and not is_finalizing(frame):
+            # Python itself raises no KeyboardInterrupt between a `with` block and its exit.
+            is_exit = "with " in linecache.getline(path, frame.f_lineno)
+            if not is_exit and not is_finalizing(frame):
                 raise KeyboardInterrupt
         return trace
 

@@ -72,7 +72,7 @@ def test_a_plain_loop(device, how, build, recomputes, monkeypatch, loaded):
             optimizer.step()
             optimizer.zero_grad()
         # This budget cannot hold a layer's experts and their step at once.
-        assert loaded.device_waits == 0 or (build is experts and how == "in backward")
+        assert loaded.device_waits <= (build is experts and how == "in backward")
         return model, [each.detach() for each in losses]
 
     (model, losses), (resident, expected) = train(True), train(False)

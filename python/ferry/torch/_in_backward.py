@@ -111,6 +111,18 @@ def _can_be_guarded(weight: torch.Tensor) -> bool:
     return _compat.other_users(weight) == 0
 
 
+def _note_references(weight: torch.Tensor) -> None:
+    """Keeps the gradient hook's own references to a weight from looking like a running call's.
+
+    A step that needs the weight's room could otherwise free it only after a wait for the device.
+    """
+    for placement in _models.all_placements():
+        with (streamer := placement.streamer).lock:
+            for entry in streamer.entries_of([weight]):
+                if entry.is_present:
+                    entry.note_references()
+
+
 def _options_of(optimizer: Any) -> list[dict[str, Any]]:
     def mark(value: Any) -> Any:
         # Reading a learning rate that is a tensor would wait for the GPU.
@@ -199,6 +211,7 @@ class InBackward:
                 self._last.append(made)
                 return
             if (limit := self._limit()) is not None and self._ready_bytes + nbytes > limit(device):
+                _note_references(weight)
                 self._step_ready()
             self._ready.append(made)
             self._ready_bytes += nbytes
