@@ -93,9 +93,9 @@ def other_thread():
 @pytest.fixture
 def loaded(monkeypatch, other_thread):
     """Counts the bytes that ferry.torch streams, and the most that it has had on the GPU."""
-    store, streaming = require("ferry.torch._store"), require("ferry.torch._streaming")
+    transfers, streaming = require("ferry.torch._transfers"), require("ferry.torch._streaming")
     devices, acquire = require("ferry.torch._devices"), streaming.Streamer.acquire
-    start_upload, download = store.start_upload, devices.Download
+    start_upload, download = transfers.start_upload, devices.Download
     compress, synchronize = devices.compress, devices.synchronize
     storages = weakref.WeakKeyDictionary()
 
@@ -135,7 +135,7 @@ def loaded(monkeypatch, other_thread):
         synchronize(device)
 
     monkeypatch.setattr(devices, "synchronize", counted_synchronize)
-    monkeypatch.setattr(store, "start_upload", counted_upload)
+    monkeypatch.setattr(transfers, "start_upload", counted_upload)
     monkeypatch.setattr(devices, "Download", counted_download)
     monkeypatch.setattr(devices, "compress", counted_compress)
     monkeypatch.setattr(streaming.Streamer, "acquire", counted_acquire)

@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 import torch
 
 from ferry import _core
-from ferry.torch import _compat, _devices, _schedule, _spans, _store
+from ferry.torch import _compat, _devices, _schedule, _spans, _store, _transfers
 from ferry.torch._saved_weights import Saved
 from ferry.torch._store import Entry
 
@@ -170,7 +170,7 @@ class _SavedTensors:
                 self._park(unwanted)
             for each in entry, *ahead:
                 if not each.is_loaded():
-                    _store.start_upload([each])
+                    _transfers.start_upload([each])
                     self._fetched.add(each)
             if not entry.is_present:
                 self._fetched.discard(entry)

@@ -21,6 +21,7 @@ from ferry.torch import (
     _schedule,
     _spans,
     _store,
+    _transfers,
 )
 from ferry.torch._operations import OperationStreamer
 from ferry.torch._spans import Span
@@ -213,8 +214,8 @@ class Placement:
             entry.flat = flats.pop(span)
             for tensor, geometry in zip(span.tensors, span.geometries, strict=True):
                 entry.add(tensor, geometry)
-        _store.start_hashing(list(entries.values()))
-        _store.download(list(entries.values()), streamer.device if stays_on_gpu else None)
+        _transfers.start_hashing(list(entries.values()))
+        _transfers.download(list(entries.values()), streamer.device if stays_on_gpu else None)
         for entry in entries.values():
             entry.unload()
             # The plan had only a guess of how well they compress.
@@ -222,7 +223,7 @@ class Placement:
                 entry.allowance = size
                 streamer.room -= size
             else:
-                _store.move_copies([entry], None)
+                _transfers.move_copies([entry], None)
         shared = list(flats)
         flats.clear()
         return entries | {span: Entry.around(span.tensors, streamer.call) for span in shared}
@@ -295,7 +296,7 @@ class Placement:
         streamer = self.streamer
         for entry in [entry for entry in streamer.entries if entry.allowance]:
             streamer.stored(entry)
-            _store.move_copies([entry], None)
+            _transfers.move_copies([entry], None)
             streamer.room, entry.allowance = streamer.room + entry.allowance, 0
         # Downloads take as much scratch memory again as uploads do.
         wanted = _ROOMS_FOR_A_STEP * self._plan.working + self._plan.scratch

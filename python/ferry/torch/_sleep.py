@@ -19,10 +19,12 @@ from ferry.torch import (
     _optimizer,
     _spans,
     _store,
+    _transfers,
 )
-from ferry.torch._store import Entry, HostCopy
+from ferry.torch._store import Entry
 from ferry.torch._streaming import Streamer
 from ferry.torch._swap_pool import POOLS, SwapPool
+from ferry.torch._transfers import HostCopy
 
 # `wake` asks the driver for the next batch's memory while the last one crosses the link.
 _BATCH_BYTES: Final = 256 << 20
@@ -108,7 +110,7 @@ def _download_changes(entries: list[Entry]) -> None:
         by_device.setdefault(entry.device, []).append(entry)
         entry.host = _last_copies.pop(entry.on_gpu().untyped_storage(), None)
     for here in by_device.values():
-        _store.start_hashing(here)
+        _transfers.start_hashing(here)
     # Unpinning the stale copies would take about as long as making the new ones does.
     _core.raise_pinned_cache_bound(sum(entry.nbytes for entry in entries))
     for entry in entries:
@@ -116,7 +118,7 @@ def _download_changes(entries: list[Entry]) -> None:
     changed = [entry for entry in entries if entry.host is None]
     _host_memory.require_room("sleep", changed, compressed=True)
     for here in by_device.values():
-        _store.download([entry for entry in here if entry.host is None])
+        _transfers.download([entry for entry in here if entry.host is None])
 
 
 def _swap_out(pools: list[SwapPool], entries: list[Entry]) -> None:
@@ -192,7 +194,7 @@ def sleep(*holders: torch.nn.Module | torch.optim.Optimizer | SwapPool) -> None:
         _slept.setdefault(holder, weakref.WeakSet()).update(
             sleepers if is_alone else _sleeping_entries(holder)
         )
-    _store.move_copies(compressed, None)
+    _transfers.move_copies(compressed, None)
     _devices.release_caches()
 
 
@@ -250,7 +252,7 @@ def wake(*holders: torch.nn.Module | torch.optim.Optimizer | SwapPool) -> None:
         for pool in swapping:
             pool._memory.swap_in()
         for batch in _in_batches(uploading):
-            _store.start_upload(batch)
+            _transfers.start_upload(batch)
         for entry in uploading:
             entry.on_gpu()
     except BaseException:
@@ -262,7 +264,9 @@ def wake(*holders: torch.nn.Module | torch.optim.Optimizer | SwapPool) -> None:
     _store.complete(lambda: _restore(entries))
     for streamer in _streamers_of(models):
         streamer.is_asleep = False
-        _store.move_copies([each for each in streamer.entries if each.allowance], streamer.device)
+        _transfers.move_copies(
+            [each for each in streamer.entries if each.allowance], streamer.device
+        )
     # Flattening would move a recurrent network's weights out of their pool.
     for model in () if pools else models:
         _models.flatten_recurrent_weights(model)

@@ -1,4 +1,4 @@
-"""Holds the bytes of storages on the GPU or the host. Offload, sleep and activations all use it.
+"""Points tensors at their storage while that is on the GPU, for offload, sleep and activations.
 
 An *entry* is one storage and the tensors that are known to lie in it, its *members*. They are
 *present* while they point at its GPU memory, and otherwise absent. Three rules keep values safe:
@@ -6,8 +6,7 @@ An *entry* is one storage and the tensors that are known to lie in it, its *memb
 - An entry is *shared* while anything but its members can reach its GPU memory. Its members then
   stay present, since whoever has a view may read or write at any time.
 - Only a hash shows that the host copy is still good after the members were present.
-- Each method can be interrupted anywhere, and called again. Values leave one place only after they
-  have arrived in the other, and each such fact is one attribute.
+- Each method can be interrupted anywhere, and called again.
 """
 
 import collections
@@ -15,12 +14,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Final, NamedTuple, NoReturn
+from typing import Any, Final, NoReturn
 
 import torch
 
-import ferry
-from ferry.torch import _absent, _compat, _devices, _spans
+from ferry.torch import _absent, _compat, _devices, _spans, _transfers
 from ferry.torch._spans import Geometry
 
 # What an entry does with a call that needs the values of an absent member.
@@ -44,33 +42,6 @@ def complete(change: Callable[[], object]) -> None:
     except BaseException:
         change()
         raise
-
-
-class _Digest(NamedTuple):
-    hashing: _devices.Hashing
-    position: int
-    nbytes: int
-
-    def value(self) -> tuple[int, list[int]]:
-        return self.nbytes, self.hashing.result()[self.position]
-
-
-class HostCopy(NamedTuple):
-    """An entry's bytes while it is not loaded.
-
-    Attributes:
-        array: Compressed, and never changed. It is on the GPU if the entry has an allowance there,
-            and a flat tensor if `state_dict` has handed it out.
-        factors: What the values have since been multiplied by, which is done as they arrive.
-    """
-
-    array: ferry.CompressedArray | torch.Tensor
-    digest: _Digest | None = None
-    factors: tuple[torch.Tensor, ...] = ()
-
-    @property
-    def is_on_gpu(self) -> bool:
-        return isinstance(self.array, ferry.CompressedArray) and self.array.device is not None
 
 
 class _Member:
@@ -104,45 +75,25 @@ class _Member:
         )
 
 
-class Entry(_absent.Owner):
-    """One storage. Its absent members keep it alive.
+class Entry(_transfers.Storage, _absent.Owner):
+    """One storage and its members. Its absent members keep it alive.
 
     Attributes:
-        flat: Its GPU memory, once that has arrived.
-        host: Its bytes on the host. `flat` is newer if they differ.
-        digest: The hash of `flat`, until the members are next present.
         is_present: Whether any member may be present.
         kept: Members that only C++ refers to, which a weak reference might lose.
-        reusable: The original storage, emptied, if C++ holds it and it must be filled again.
-        allowance: The GPU memory that its compressed copy may take.
-        is_written: Whether it is known to have changed, so that its download need not await a hash.
         norm: The Euclidean norm of a gradient, until the members are next present.
         locator: For a gradient, finds the entry of its weight's current gradient, to prefetch that.
     """
 
-    # For `__del__`, which also runs if Ctrl-C has cut `__init__` short.
-    flat: torch.Tensor | None = None
-
     def __init__(self, like: Any, device: torch.device, server: Server | None) -> None:
-        """`like` is a flat tensor or a span, and gives the size and the type to compress as."""
-        self.dtype: torch.dtype = like.dtype
-        self.nbytes: int = like.nbytes
-        self.device = device
+        super().__init__(like, device)
         self.server = server
-        self.host: HostCopy | None = None
-        self.digest: _Digest | None = None
         self.is_present = False
         self.kept: list[torch.Tensor] = []
-        self.reusable: torch.Tensor | None = None
-        self.allowance = 0
-        self.is_written = False
         self.norm: torch.Tensor | None = None
         self.locator: Callable[[], Entry | None] | None = None
         self._members: dict[int, _Member] = {}
         self._wrappers: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
-        self._arrival: tuple[_devices.Upload, int] | None = None
-        self._departure: tuple[_devices.Download, int] | None = None
-        self._stream: Any = None
         self._last_placeholder: tuple[Geometry, torch.Tensor] | None = None
 
     @staticmethod
@@ -168,8 +119,6 @@ class Entry(_absent.Owner):
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         assert self.server is not None
         return self.server(function, args, kwargs)
-
-    # Members
 
     def add(self, tensor: torch.Tensor, geometry: Geometry) -> None:
         self._members[id(tensor)] = _Member(tensor, geometry)
@@ -206,6 +155,9 @@ class Entry(_absent.Owner):
                 _compat.revive(tensor)
                 alive.append((tensor, member))
         return alive
+
+    def is_needed(self) -> bool:
+        return bool(self.members())
 
     def wrappers(self) -> list[torch.Tensor]:
         return [] if self._wrappers is None else list(self._wrappers.values())
@@ -295,13 +247,6 @@ class Entry(_absent.Owner):
                 return True
         return False
 
-    def is_exported(self) -> bool:
-        """Whether the program holds tensors that lie in the host copy."""
-        host = self.host
-        if host is None or type(host.array) is ferry.CompressedArray:
-            return False
-        return _compat.other_users(host.array) > 0
-
     def _point_at_memory(self) -> None:
         flat = self.on_gpu()
         self.digest, self.norm, self.is_present = None, None, True
@@ -328,89 +273,6 @@ class Entry(_absent.Owner):
             self._last_placeholder = geometry, made
         return self._last_placeholder[1]
 
-    # Bytes
-
-    def is_loaded(self) -> bool:
-        """Whether it has GPU memory, to which its bytes may still be on their way."""
-        return self.flat is not None or self._arrival is not None
-
-    def newest(self) -> Any:
-        """Its GPU memory if it has any, and else the array on the host."""
-        if self.flat is not None:
-            return self.flat
-        assert self.host is not None
-        return self.host.array
-
-    def on_gpu(self) -> torch.Tensor:
-        """Waits for the upload."""
-        if self.flat is None:
-            finish_uploads([self])
-        assert self.flat is not None
-        return self.flat
-
-    def use_on(self, stream: Any) -> None:
-        """Orders a stream after the last one that used the GPU memory."""
-        if self._stream is not stream and self._stream is not None:
-            stream.wait_stream(self._stream)
-        self._stream = stream
-
-    def start_download(self) -> _devices.Download:
-        """Replaces the host copy, which is good once the download has ended."""
-        assert self.flat is not None
-        self.use_on(_devices.current_stream(self.device))
-        download = _devices.Download([self.flat], self._stream)
-        self.host = HostCopy(download.arrays[0])
-        return download
-
-    def is_leaving(self) -> bool:
-        return self._departure is not None
-
-    def is_idle(self) -> bool:
-        """Whether `write_back` would not have to wait for the GPU."""
-        if self._departure is not None:
-            return self._departure[0].done()
-        return self.flat is None or (self.digest is not None and self.digest.hashing.done())
-
-    def is_stored(self) -> bool:
-        """Waits for `digest`, and says whether the host copy has the same bytes."""
-        assert self.digest is not None
-        host, value = self.host, self.digest.value()
-        return host is not None and host.digest is not None and host.digest.value() == value
-
-    def _finish_write_back(self) -> None:
-        if self._departure is not None:
-            (download, position), self._departure = self._departure, None
-            download.wait()
-            self.host = HostCopy(download.arrays[position], self.digest)
-
-    def write_back(self) -> None:
-        """Waits for all use of the absent entry, and brings the host copy up to date."""
-        if (flat := self.flat) is None:
-            if self._arrival is not None:
-                # The other entries of its upload would keep the memory.
-                (upload, position), self._arrival = self._arrival, None
-                upload.take(position)
-            return
-        self._finish_write_back()
-        if self.digest is None:
-            start_hashing([self])
-        if self.is_stored():
-            return
-        if (host := self.host) is not None and self.is_exported():
-            self.host = HostCopy(host.array)
-            ferry.copy(flat, host.array)
-            self.host = HostCopy(host.array, self.digest)
-        elif self.members():
-            self.host = None
-            array = _devices.compress([flat], self.device if self.allowance else None)[0]
-            if 0 < self.allowance < array.stored_bytes:
-                array, self.allowance = _devices.compress([array])[0], 0
-            self.host = HostCopy(array, self.digest)
-
-    def unload(self) -> None:
-        """Frees the GPU memory of an absent entry whose host copy is good."""
-        self.flat = self._arrival = self._departure = self.digest = self._stream = None
-
     def give_up(self) -> None:
         """Leaves the GPU memory to whoever else has it, and frees it in the stream's order."""
         flat = self.flat
@@ -425,7 +287,7 @@ def make_present(entries: Sequence[Entry]) -> None:
     """Waits for the copies of loaded entries, and points their members at the GPU memory."""
     for entry in entries:
         entry.on_gpu()
-        entry._finish_write_back()
+        entry.finish_write_back()
     with _compat.without_subclasses(), _compat.without_interception():
         for entry in entries:
             entry._point_at_memory()
@@ -436,86 +298,6 @@ def make_absent(entries: Iterable[Entry]) -> None:
     with _compat.without_subclasses(), _compat.without_interception():
         for entry in entries:
             entry._point_at_placeholders()
-
-
-def start_hashing(entries: Sequence[Entry]) -> None:
-    """Takes the digests of loaded entries of one device, behind all the work that used them."""
-    if entries:
-        stream = _devices.current_stream(entries[0].device)
-        for entry in entries:
-            entry.use_on(stream)
-        hashing = _devices.Hashing([entry.on_gpu() for entry in entries])
-        for position, entry in enumerate(entries):
-            entry.digest = _Digest(hashing, position, entry.nbytes)
-
-
-def start_write_back(entries: Sequence[Entry]) -> None:
-    """Starts what `write_back` would do, as one batch, for entries that are known to have changed.
-
-    They must be absent, and `start_hashing` must have just ordered them on the current stream.
-    """
-    for entry in entries:
-        entry.is_written = False
-        # The new copy can then have the old one's memory.
-        entry.host = None
-    if entries:
-        stream = _devices.current_stream(entries[0].device)
-        download = _devices.Download([entry.on_gpu() for entry in entries], stream)
-        for position, entry in enumerate(entries):
-            entry._departure = download, position
-
-
-def download(entries: Sequence[Entry], gpu: torch.device | None = None) -> None:
-    """Compresses the GPU memory of entries as one batch, to the host or within `gpu`."""
-    arrays = _devices.compress([entry.on_gpu() for entry in entries], gpu) if entries else []
-    for entry, array in zip(entries, arrays, strict=True):
-        entry.host = HostCopy(array, entry.digest)
-
-
-def move_copies(entries: Iterable[Entry], gpu: torch.device | None) -> None:
-    """Moves the compressed copies of entries to a GPU, or else to the host."""
-    for entry in entries:
-        host = entry.host
-        if host is None or not isinstance(host.array, ferry.CompressedArray):
-            continue
-        if host.is_on_gpu != (gpu is not None):
-            entry.host = host._replace(array=_devices.compress([host.array], gpu)[0])
-
-
-def start_upload(entries: Sequence[Entry], *, at_once: bool = False) -> None:
-    """Starts one copy for entries of one device that are not loaded. `Upload` explains the rest."""
-    if entries:
-        sources = [entry.newest() for entry in entries]
-        into = {at: each.reusable for at, each in enumerate(entries) if each.reusable is not None}
-        for position, flat in into.items():
-            flat.untyped_storage().resize_(entries[position].nbytes)
-        upload = _devices.Upload(sources, entries[0].device, into=into, at_once=at_once)
-        for position, entry in enumerate(entries):
-            entry._arrival = upload, position
-
-
-def finish_uploads(entries: Iterable[Entry]) -> None:
-    """Waits for the GPU memory of entries of one device, and applies their factors."""
-    scaled: dict[Entry, tuple[torch.Tensor, HostCopy]] = {}
-    for entry in entries:
-        assert entry._arrival is not None
-        assert entry.host is not None
-        (upload, position), entry._arrival = entry._arrival, None
-        flat = upload.take(position)
-        if entry.host.factors:
-            scaled[entry] = flat, entry.host
-        else:
-            entry.digest, entry.flat = entry.host.digest, flat
-    if not scaled:
-        return
-    for flat, host in scaled.values():
-        _devices.keep_for_current_stream(flat)
-        for factor in host.factors:
-            _compat.multiply_each([flat], factor)
-    hashing = _devices.Hashing([flat for flat, _ in scaled.values()])
-    for position, (entry, (flat, host)) in enumerate(scaled.items()):
-        entry.host = host._replace(digest=_Digest(hashing, position, entry.nbytes))
-        entry.digest, entry.flat = entry.host.digest, flat
 
 
 class SharedEntries:

@@ -8,9 +8,19 @@ from typing import Any
 
 import torch
 
-from ferry.torch import _absent, _compat, _devices, _host_memory, _schedule, _spans, _store
+from ferry.torch import (
+    _absent,
+    _compat,
+    _devices,
+    _host_memory,
+    _schedule,
+    _spans,
+    _store,
+    _transfers,
+)
 from ferry.torch._row_cache import RowCache
-from ferry.torch._store import Entry, HostCopy
+from ferry.torch._store import Entry
+from ferry.torch._transfers import HostCopy
 
 Locator = Callable[[], Entry | None]
 
@@ -170,7 +180,7 @@ class Streamer(abc.ABC):
         for entry in entries:
             if entry.flat is None and entry.host and type(entry.host.array) is torch.Tensor:
                 self._receive_exported(entry, entry.host.array)
-        _store.finish_uploads(dict.fromkeys(each for each in entries if each.flat is None))
+        _transfers.finish_uploads(dict.fromkeys(each for each in entries if each.flat is None))
         for entry in entries:
             entry.use_on(stream)
         absent = [entry for entry in entries if not entry.is_present]
@@ -202,7 +212,7 @@ class Streamer(abc.ABC):
     def _receive_exported(self, entry: Entry, array: torch.Tensor) -> None:
         """The program may have written the tensors of a state_dict since the last use."""
         entry.host = HostCopy(array)
-        _store.start_hashing([entry])
+        _transfers.start_hashing([entry])
         entry.host = HostCopy(array, entry.digest) if entry.is_exported() else None
 
     @_compat.on_bare_tensors
@@ -290,12 +300,12 @@ class Streamer(abc.ABC):
             # Whoever had a view may have queued work on any stream.
             _devices.synchronize(self.device)
             self._shared.difference_update(absent)
-        _store.start_hashing([entry for entry in absent if entry.flat is not None])
+        _transfers.start_hashing([entry for entry in absent if entry.flat is not None])
         for entry in absent:
             if entry.is_exported():
                 self._evict(entry)
         written = [each for each in absent if each.is_written and each.flat is not None]
-        _store.start_write_back([entry for entry in written if not entry.is_leaving()])
+        _transfers.start_write_back([entry for entry in written if not entry.is_leaving()])
 
     def _forget(self, entry: Entry) -> None:
         self._loaded.pop(entry, None)
@@ -335,7 +345,7 @@ class Streamer(abc.ABC):
                     return False
                 self._make_room(nbytes, set(needed), is_urgent=True)
             self._loaded.update({entry: entry.nbytes for entry in missing})
-            _store.start_upload(missing, at_once=True)
+            _transfers.start_upload(missing, at_once=True)
             self.bytes_this_pass += sum(each.nbytes for each in missing if not each.allowance)
         return True
 
