@@ -230,8 +230,11 @@ def test_in_backward_refuses_changes_that_come_too_late(device, change):
 
 
 @pytest.mark.parametrize("blocks", [None, 4])
+@pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("way", ["view", "subclass"])
-def test_in_backward_waits_with_a_weight_whose_reads_it_cannot_see(device, blocks, way):
+def test_in_backward_waits_with_a_weight_whose_reads_it_cannot_see(
+    device, blocks, is_reentrant, way
+):
     def step(run):
         model, weight = run.model, run.model.blocks[-1].down.weight
         if way == "subclass":
@@ -243,13 +246,49 @@ def test_in_backward_waits_with_a_weight_whose_reads_it_cannot_see(device, block
         def first_block(x):
             return model.blocks[0](x) * read.detach().sum()
 
-        x = torch.ones(3, 64, device=device)
-        x = torch.utils.checkpoint.checkpoint(first_block, x, use_reentrant=False)
-        model.blocks[-1](model.blocks[-2](x)).sum().backward()
+        x = torch.ones(3, 64, device=device, requires_grad=True)
+        for block in first_block, model.blocks[-2]:
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=is_reentrant)
+        model.blocks[-1](x).sum().backward()
         run.optimizer.step()
         return run
 
-    step(Run(device, blocks, "in backward")).assert_same_as(step(Run(device)))
+    run = step(Run(device, blocks, "in backward"))
+    run.assert_same_as(step(Run(device)))
+    assert all(each.grad is None for each in run.model.parameters())
+
+
+@pytest.mark.parametrize("budget", [None, "48K"])
+def test_in_backward_sees_a_view_that_is_taken_after_the_gradient(device, budget):
+    def step(is_offloaded):
+        model = seeded(lambda: nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))))
+        optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.5)
+        if is_offloaded and budget:
+            ferry.torch.offload(model, budget, device=device)
+        if is_offloaded:
+            ferry.torch.offload_optimizer(optimizer, in_backward=True)
+
+        # Its recomputation saves the view while the last weight's step is yet to come.
+        def block(x):
+            return model[2](model[1]((x @ model[3].weight.detach()).tanh()).tanh())
+
+        x = model[0](torch.ones(8, 64, device=device))
+        x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+        model[3](x).square().sum().backward()
+        optimizer.step()
+        return model
+
+    assert_same_weights(step(True), step(False))
+
+
+def test_a_stepped_weight_has_an_address_after_the_backward_pass(device):
+    run = Run(device, None, "in backward")
+    loss_of(run.model, device).backward()
+    weight = run.model.blocks[0].up.weight
+    if hasattr(torch.Tensor, "const_data_ptr"):
+        assert weight.const_data_ptr() == weight.data_ptr()
+    weight.requires_grad_(False)
+    assert hasattr(weight, "__cuda_array_interface__") == weight.is_cuda
 
 
 @pytest.mark.parametrize("blocks", [None, 4])

@@ -54,9 +54,7 @@ class _Stepped(torch.nn.Parameter):  # type: ignore[misc]
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
-        # The streamer looks at the storage of each weight that it moves.
-        reads = function is not torch.Tensor.untyped_storage and _absent.needs_values(function)
-        if reads and _compat.backward_pass() is not None:
+        if _compat.backward_pass() is not None and _absent.needs_values(function):
             raise RuntimeError(
                 "ferry.torch: with in_backward=True, the backward pass has read a weight that it "
                 "had already updated, as a checkpointed block does that uses a later weight's "
@@ -99,7 +97,6 @@ def _is_spent(weight: torch.Tensor) -> bool:
     return weight.grad is not None and isinstance(_absent.owner_of(weight.grad), _Spent)
 
 
-@_compat.on_bare_tensors
 def _can_be_guarded(weight: torch.Tensor) -> bool:
     """Whether `_Stepped` would see every later read, as it would not one through a view."""
     if _absent.own_class(weight) is not torch.nn.Parameter:
@@ -162,8 +159,6 @@ class InBackward:
         # A strong reference would look to the streamer like a call that is using the weight.
         self._ready: list[tuple[weakref.ref[torch.Tensor], Any]] = []
         self._ready_bytes = 0
-        # These wait for the end of the pass, which may still read them unseen.
-        self._last: list[tuple[weakref.ref[torch.Tensor], Any]] = []
         self._stepped = WeakIdKeyDictionary()
         self._lock = threading.RLock()
         weakref.finalize(step.__self__, self._close)  # type: ignore[attr-defined]
@@ -205,21 +200,12 @@ class InBackward:
                 self._options = _options_of(self._optimizer())
             with _compat.without_subclasses():
                 device, nbytes = weight.device, weight.nbytes
-            _compat.after_backward_pass(self._step_rest)
-            made = weakref.ref(weight), _devices.current_stream(device)
-            if not _can_be_guarded(weight):
-                self._last.append(made)
-                return
+            _compat.after_backward_pass(self._step_ready)
             if (limit := self._limit()) is not None and self._ready_bytes + nbytes > limit(device):
                 _note_references(weight)
                 self._step_ready()
-            self._ready.append(made)
+            self._ready.append((weakref.ref(weight), _devices.current_stream(device)))
             self._ready_bytes += nbytes
-
-    def _step_rest(self) -> None:
-        with self._lock:
-            self._ready, self._last = self._ready + self._last, []
-            self._step_ready()
 
     def _step_ready(self) -> None:
         with self._lock:
@@ -238,7 +224,11 @@ class InBackward:
         weights = []
         for reference, stream in ready:
             weight = reference()
-            if weight is not None and weight.grad is not None and weight not in self._stepped:
+            if weight is None or weight.grad is None or weight in self._stepped:
+                continue
+            # Any other keeps its gradient for `optimizer.step()`. The end of this pass is too
+            # soon, since a checkpoint with `use_reentrant=True` runs one pass within another.
+            if _can_be_guarded(weight):
                 _devices.take_from(stream, weight.grad)
                 self._stepped[weight] = None
                 weights.append(weight)
@@ -270,4 +260,4 @@ class InBackward:
                 if _absent.own_class(weight) is _Stepped:
                     _absent.set_own_class(weight, torch.nn.Parameter)
             self._stepped.clear()
-            self._ready, self._last, self._ready_bytes = [], [], 0
+            self._ready, self._ready_bytes = [], 0

@@ -133,7 +133,12 @@ class _Stepper:
         self.require_host_room(lambda weight: weight.grad is not None)
         with _compat.without_subclasses():
             due = [weight for weight in self._weights() if weight.grad is not None]
-        self._step_weights(due)
+        try:
+            self._step_weights(due)
+        finally:
+            # With `in_backward`, the other weights have no gradient left either.
+            for weight in due if self._in_backward is not None else ():
+                weight.grad = None
         return loss
 
     @_compat.on_bare_tensors
@@ -274,7 +279,7 @@ def offload_optimizer(optimizer: torch.optim.Optimizer, *, in_backward: bool = F
         optimizer: Any of `torch.optim`'s but L-BFGS, for a resident or an offloaded model.
         in_backward: Steps each weight as soon as its gradient exists, which is faster and keeps no
             gradients. Clipping and accumulating them then raise. Still call `optimizer.step()` once
-            after each backward pass.
+            after each backward pass, and never run two passes at once, which can deadlock.
 
     Raises:
         TypeError, ValueError: For an optimizer that cannot be stepped in parts.
