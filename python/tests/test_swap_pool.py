@@ -20,8 +20,10 @@ def captured(run):
         return graph, run()
 
 
-def test_there_is_no_pool_on_the_cpu():
-    with pytest.raises(ValueError, match="name a GPU"):
+@pytest.mark.parametrize(("has_gpu", "words"), [(True, "name a GPU"), (False, "leave the pool")])
+def test_there_is_no_pool_on_the_cpu(has_gpu, words, monkeypatch):
+    monkeypatch.setattr("ferry.torch._swap_pool.sees_gpu", lambda _: has_gpu)
+    with pytest.raises(ValueError, match=words):
         ferry.torch.SwapPool(device="cpu")
 
 

@@ -88,6 +88,14 @@ def test_bad_folders_are_refused_before_any_weight_is_read(tmp_path, monkeypatch
     refused(MemoryError, "KiB of host memory")
 
 
+@pytest.mark.parametrize("name", ["my-modle", "models/my-modle", "./runs/1/my-modle"])
+def test_a_mistyped_folder_is_named(name, tmp_path):
+    with pytest.raises(FileNotFoundError, match=f"'{name}' is no folder"):
+        ferry.transformers.from_pretrained(
+            name, budget="1G", device="cpu", cache_dir=tmp_path, local_files_only=True
+        )
+
+
 @pytest.mark.skipif(not os.environ.get("FERRY_TEST_MODEL"), reason="it downloads a model")
 def test_a_model_from_the_hub(device):
     name = os.environ["FERRY_TEST_MODEL"]

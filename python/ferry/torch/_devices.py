@@ -18,6 +18,7 @@ import torch
 import ferry
 from ferry import _core, _frameworks
 from ferry._arrays import _places
+from ferry._frameworks._torch import sees_gpu
 from ferry.torch import _compat
 
 CPU = torch.device("cpu")
@@ -30,7 +31,7 @@ def resolve(device: Any) -> torch.device:
     place = _places.place_of(device)
     if isinstance(place, str):
         return CPU
-    if _core.is_simulated() or not torch.cuda.is_available():
+    if not sees_gpu(torch):
         raise ValueError("ferry.torch: PyTorch sees no GPU that ferry can use; pass device='cpu'")
     number = _TORCH.current_device()
     if place is not None and not 0 <= (number := place) < torch.cuda.device_count():

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from ferry import _core
+from ferry._frameworks._torch import sees_gpu
 from ferry.torch import _compat, _devices
 
 POOLS: "weakref.WeakSet[SwapPool]" = weakref.WeakSet()
@@ -65,6 +66,10 @@ class SwapPool:
     """
 
     def __init__(self, *, discard: bool = False, device: Any = None) -> None:
+        if not sees_gpu(torch):
+            raise ValueError(
+                "ferry.torch.SwapPool: PyTorch sees no GPU that ferry can use; leave the pool out"
+            )
         self._device = _devices.resolve(device)
         if self._device.type != "cuda":
             raise ValueError("ferry.torch.SwapPool: a pool is GPU memory; name a GPU")

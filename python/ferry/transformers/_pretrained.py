@@ -8,6 +8,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 
 from ferry._io import _files
 from ferry._io._stored import StoredArray
@@ -28,8 +29,14 @@ def _folder_of(name: str | os.PathLike[str], hub_options: dict[str, Any]) -> pat
             huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), **hub_options)
         )
 
+    try:
+        folder = download("*config.json", "model*.safetensors*")
+    except (HFValidationError, LocalEntryNotFoundError) as error:
+        raise FileNotFoundError(
+            f"ferry.transformers.from_pretrained: '{name}' is no folder here, and could not be "
+            f"fetched from the Hub; check the name. {error}"
+        ) from error
     # Many repositories hold the weights in both formats.
-    folder = download("*config.json", "model*.safetensors*")
     return folder if any(folder.glob("model*.safetensors")) else download("pytorch_model*.bin*")
 
 
@@ -107,6 +114,7 @@ def from_pretrained(
         The model, in evaluation mode. Its attribute `ferry_handle` is what `offload` returns.
 
     Raises:
+        FileNotFoundError: If there is no such folder, and the Hub cannot be asked for that name.
         TypeError: For a quantised model, or `device_map`.
         ValueError: If weights are missing, which it names, or the budget is too small.
         MemoryError: If the host has no room. That is checked before any weight is read.
