@@ -190,7 +190,7 @@ def test_a_save_that_could_never_succeed_is_refused_at_once(tmp_path, disk):
         (".", [1], IsADirectoryError, "directory"),
         ("a" * 300, [1], OSError, "too long"),
         ("pipe", [1], OSError, "pipe"),
-        ("a.npy", {"w": w}, ValueError, "belies"),
+        ("a.npy", {"w": w}, ValueError, "name of a NumPy file"),
         ("a.safetensors", w, ValueError, "a name"),
         ("a", {"__metadata__": w}, ValueError, "is taken"),
         ("a", ["x" * 10**8], ValueError, "limit"),

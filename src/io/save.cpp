@@ -85,7 +85,7 @@ std::string checked_npy_header(const std::filesystem::path& path, const array_to
   if (has_suffix(path, ".safetensors")) {
     throw invalid_argument(fmt::format(
         "ferry::save: '{}' would hold named arrays; give this one a name, or save it as .npy",
-        path.string()));
+        path.filename().string()));
   }
   return npy_header(info_of(array));
 }
@@ -96,9 +96,9 @@ std::string checked_safetensors_header(const std::filesystem::path& path,
                                        const file_metadata& metadata) {
   if (has_suffix(path, ".npy") || has_suffix(path, ".npz")) {
     throw invalid_argument(fmt::format(
-        "ferry::save: named arrays are saved as safetensors, which '{}' belies; end the name in "
-        ".safetensors, or pass one array",
-        path.string()));
+        "ferry::save: '{}' is the name of a NumPy file, but named arrays are saved as safetensors; "
+        "end the name in .safetensors, or pass one array",
+        path.filename().string()));
   }
   // The format has no padding, so this is what aligns each array for readers that map the file.
   std::ranges::stable_sort(arrays, std::greater(), [](const array_to_save& each) {
@@ -127,8 +127,9 @@ std::vector<tensor_info> checked_compressed_infos(const std::filesystem::path& p
                                                   std::span<const array_to_save> arrays) {
   if (has_suffix(path, ".safetensors") || has_suffix(path, ".npy") || has_suffix(path, ".npz")) {
     throw invalid_argument(fmt::format(
-        "ferry::save: only ferry reads a compressed file, which '{}' belies; end the name in {}",
-        path.string(), compressed_extension));
+        "ferry::save: '{}' is the name of an ordinary file, but only ferry reads a compressed one; "
+        "end the name in {}",
+        path.filename().string(), compressed_extension));
   }
   std::vector<tensor_info> infos;
   std::ranges::transform(arrays, std::back_inserter(infos), info_of);

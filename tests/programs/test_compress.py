@@ -77,6 +77,7 @@ def test_a_folder_keeps_its_other_files():
         (["compress", "model/a.safetensors", "model/a.safetensors"], "never overwritten"),
         (["compress", "model", "model/small"], "inside the source"),
         (["compress", "model/a.safetensors", "b.safetensors"], "end the name in .ferry"),
+        (["compress", "model/a.safetensors", "b.npy"], " 'b.npy' is the name of an ordinary"),
         (["compress", "model/a.safetensors", "absent/a.ferry"], "No such file"),
         (["compress", "bad.ferry", "b.ferry"], "compressed already"),
         (["compress", DATA / "distributed-v1", "small"], "distributed checkpoint"),

@@ -182,7 +182,7 @@ def save(
         TypeError: With the path of a value that cannot be stored. Nothing is written.
         OSError: If the file cannot be written, as on a full disk. Or, once it is written, for an
             earlier `save_async` whose failure has not been raised.
-        ValueError: For a type that the format lacks, or a name that belies the format.
+        ValueError: For a type that the format lacks, or a name that suggests another format.
     """
     encoded, report = _encoded(path), _reporter(progress)
     call, plan = _saving.plan_file(x, metadata, stream, dtype, bool(compress))
