@@ -69,7 +69,10 @@ def _serve(parent: Any) -> None:
     for name in CONFIGS:
         make_model(name, "meta")
     parent.send("imported")
-    work, arguments = parent.recv()
+    try:
+        work, arguments = parent.recv()
+    except EOFError:  # The program has ended without needing this process.
+        return
     try:
         # Every contender needs CUDA and cuBLAS, so their start is left out.
         square = torch.ones(64, 64, dtype=torch.bfloat16, device=DEVICE)
