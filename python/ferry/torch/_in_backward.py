@@ -226,8 +226,8 @@ class InBackward:
             weight = reference()
             if weight is None or weight.grad is None or weight in self._stepped:
                 continue
-            # Any other keeps its gradient for `optimizer.step()`. The end of this pass is too
-            # soon, since a checkpoint with `use_reentrant=True` runs one pass within another.
+            # A weight that cannot be guarded keeps its gradient for `optimizer.step()`. The end of
+            # this pass would be too soon, since a reentrant checkpoint runs one pass in another.
             if _can_be_guarded(weight):
                 _devices.take_from(stream, weight.grad)
                 self._stepped[weight] = None
