@@ -17,7 +17,7 @@ STEPPED_IN_BACKWARD: Final = WeakIdKeyDictionary()
 
 
 def norms_of(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Their Euclidean norms, taken by device and type as in `clip_grad_norm_`, for its bits."""
+    """Their Euclidean norms, grouped by device and type so that they round as in clipping."""
     norms: dict[int, torch.Tensor] = {}
     for kind in {(each.device, each.dtype) for each in gradients}:
         alike = [each for each in gradients if (each.device, each.dtype) == kind]

@@ -136,7 +136,8 @@ class _Stepper:
         try:
             self._step_weights(due)
         finally:
-            # With `in_backward`, the other weights have no gradient left either.
+            # `in_backward` keeps no gradients, so the program need not call `zero_grad`. These few
+            # weights had to wait for this step, and would otherwise accumulate theirs.
             for weight in due if self._in_backward is not None else ():
                 weight.grad = None
         return loss

@@ -1,7 +1,9 @@
-"""Moves the bytes of storages between the GPU and the host. `_store.py` adds their tensors.
+"""Moves the bytes of storages between the GPU and the host.
+
+The tensors that lie in a storage are tracked by its subclass in `_store.py`.
 
 Each method can be interrupted anywhere, and called again. Values leave one place only after they
-have arrived in the other, and each such fact is one attribute.
+have arrived in the other, and a single assignment records each arrival.
 """
 
 import abc
